@@ -1,0 +1,239 @@
+//! Egress rules: how they are written, and which requests each allows.
+
+use std::fmt;
+use std::str::FromStr;
+
+use http::Method;
+use serde::{Deserialize, Serialize};
+use url::Host;
+
+use crate::origin::{Origin, Scheme};
+use crate::{Error, path};
+
+/// One line of `egress`, such as `GET,POST https://*.example.com:8443/v1/*`.
+///
+/// `*` stands for any method, for one or more leading labels of the host, for the rest of the path
+/// when it comes last, and elsewhere in the path for one or more characters within a segment.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Rule {
+    /// `None` for any method.
+    methods: Option<Vec<Method>>,
+    origin: Origin,
+    /// Whether the rule is for the names below its host instead of the host itself.
+    subdomains: bool,
+    path: String,
+}
+
+impl Rule {
+    /// `path` must be normalised.
+    pub(crate) fn allows(&self, method: &Method, origin: &Origin, path: &str) -> bool {
+        self.methods.as_ref().is_none_or(|methods| methods.contains(method))
+            && (self.origin.scheme, self.origin.port) == (origin.scheme, origin.port)
+            && self.allows_host(&origin.host)
+            && self.allows_path(path)
+    }
+
+    pub(crate) fn port(&self) -> u16 {
+        self.origin.port
+    }
+
+    pub(crate) fn host(&self) -> &Host {
+        &self.origin.host
+    }
+
+    fn allows_host(&self, host: &Host) -> bool {
+        match (self.subdomains, &self.origin.host, host) {
+            (false, own, host) => own == host,
+            (true, Host::Domain(parent), Host::Domain(name)) => {
+                name.strip_suffix(parent.as_str()).is_some_and(|labels| labels.ends_with('.'))
+            }
+            (true, ..) => false,
+        }
+    }
+
+    fn allows_path(&self, path: &str) -> bool {
+        let mut segments = path.split('/');
+        let mut patterns = self.path.split('/').peekable();
+        while let Some(pattern) = patterns.next() {
+            let Some(segment) = segments.next() else { return false };
+            let matches = match pattern.split_once('*') {
+                None => pattern == segment,
+                Some((start, "")) if patterns.peek().is_none() => {
+                    return segment.starts_with(start);
+                }
+                Some((start, end)) => segment
+                    .strip_prefix(start)
+                    .and_then(|rest| rest.strip_suffix(end))
+                    .is_some_and(|middle| !middle.is_empty() && !path::hides_separator(middle)),
+            };
+            if !matches {
+                return false;
+            }
+        }
+        segments.next().is_none()
+    }
+
+    fn parse(line: &str) -> Result<Self, String> {
+        let words: Vec<_> = line.split_whitespace().collect();
+        let [methods, url] = words.as_slice() else {
+            return Err("write the methods, a space and a URL, as in \
+                        \"GET,POST https://api.example.com/v1/*\""
+                .into());
+        };
+        let methods = match *methods {
+            "*" => None,
+            list => Some(list.split(',').map(parse_method).collect::<Result<_, _>>()?),
+        };
+        let (scheme, rest) =
+            url.split_once("://").ok_or("the URL must start with https:// or http://")?;
+        if rest.contains(['?', '#']) {
+            return Err("rules do not look at the query or fragment; leave it out".into());
+        }
+        let (authority, path) = rest.split_once('/').ok_or_else(|| {
+            format!("the URL needs a path: {url}/* for every path, or {url}/ for the root")
+        })?;
+        let parent = authority.strip_prefix("*.");
+        let authority = parent.unwrap_or(authority);
+        if authority.contains('*') {
+            return Err("a host may have * only as its first label, as in *.example.com".into());
+        }
+        let origin = Origin::parse(Scheme::parse(scheme)?, authority)?;
+        if parent.is_some() && !matches!(origin.host, Host::Domain(_)) {
+            return Err("*. cannot stand before an IP address".into());
+        }
+        Ok(Self { methods, origin, subdomains: parent.is_some(), path: parse_path(path)? })
+    }
+}
+
+/// Reads a method that the broker carries.
+pub(crate) fn parse_method(text: &str) -> Result<Method, &'static str> {
+    // TRACE exists to send a request's headers back, and CONNECT would open an opaque tunnel.
+    if matches!(text, "TRACE" | "TRACK" | "CONNECT") {
+        return Err("TRACE, TRACK and CONNECT are never forwarded");
+    }
+    let plain = text.len() <= 32 && text.bytes().all(|b| b.is_ascii_uppercase() || b == b'-');
+    let method = Method::from_bytes(text.as_bytes()).ok().filter(|_| plain);
+    method.ok_or("a method is a word in capitals, such as GET")
+}
+
+/// Normalises each literal part of a pattern as a request's path would be.
+fn parse_path(relative: &str) -> Result<String, &'static str> {
+    // A letter stands in for `*`, which normalising would escape.
+    let normalise = |part: &str, before: &str, after: &str| {
+        let normal = path::normalise(&format!("/{before}{part}{after}"))?;
+        let inner = normal.get(1 + before.len()..normal.len() - after.len()).unwrap_or_default();
+        if inner.is_empty() && !part.is_empty() {
+            return Err("the path must not hold . or .. segments");
+        }
+        Ok(inner.to_owned())
+    };
+    let mut pattern = String::new();
+    for segment in relative.split('/') {
+        pattern.push('/');
+        pattern.push_str(&match segment.split_once('*') {
+            None => normalise(segment, "", "")?,
+            Some((_, end)) if end.contains('*') => {
+                return Err("a segment may hold one *; a final * already matches any depth");
+            }
+            Some((start, end)) => {
+                format!("{}*{}", normalise(start, "", "x")?, normalise(end, "x", "")?)
+            }
+        });
+    }
+    Ok(pattern)
+}
+
+impl FromStr for Rule {
+    type Err = Error;
+
+    fn from_str(line: &str) -> Result<Self, Error> {
+        Self::parse(line).map_err(|why| Error::Config(format!("invalid rule {line:?}: {why}")))
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let methods = match &self.methods {
+            None => "*".to_owned(),
+            Some(methods) => methods.iter().map(Method::as_str).collect::<Vec<_>>().join(","),
+        };
+        let star = if self.subdomains { "*." } else { "" };
+        write!(
+            f,
+            "{methods} {}://{star}{}{}",
+            self.origin.scheme,
+            self.origin.authority(),
+            self.path
+        )
+    }
+}
+
+impl TryFrom<String> for Rule {
+    type Error = Error;
+
+    fn try_from(line: String) -> Result<Self, Error> {
+        line.parse()
+    }
+}
+
+impl From<Rule> for String {
+    fn from(rule: Rule) -> Self {
+        rule.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn allows(rule: &str, request: &str) -> bool {
+        let request: Rule = request.parse().unwrap();
+        let method = &request.methods.as_ref().unwrap()[0];
+        rule.parse::<Rule>().unwrap().allows(method, &request.origin, &request.path)
+    }
+
+    #[test]
+    fn method_scheme_host_and_port_must_all_match() {
+        let rule = "GET,POST https://*.example.com:8443/*";
+        assert!(allows(rule, "GET https://a.example.com:8443/"));
+        assert!(allows(rule, "POST https://B.a.Example.com.:8443/x"));
+        for request in [
+            "PUT https://a.example.com:8443/",
+            "GET http://a.example.com:8443/",
+            "GET https://a.example.com/",
+            "GET https://example.com:8443/",
+            "GET https://badexample.com:8443/",
+            "GET https://a.example.com.test:8443/",
+        ] {
+            assert!(!allows(rule, request), "{request}");
+        }
+        assert!(!allows("* https://example.com/*", "GET https://a.example.com/"));
+    }
+
+    #[test]
+    fn only_a_final_star_crosses_segments() {
+        for (pattern, path, expected) in [
+            ("/a", "/a", true),
+            ("/a", "/a/", false),
+            ("/a", "/ab", false),
+            ("/a/*", "/a/", true),
+            ("/a/*", "/a/b/c%2Fd", true),
+            ("/a/*", "/a", false),
+            ("/a/*", "/ab/c", false),
+            ("/a/*", "/a%2Fb", false),
+            ("/a*", "/ab/c", true),
+            ("/a/*/c", "/a/b/c", true),
+            ("/a/*/c", "/a//c", false),
+            ("/a/*/c", "/a/b/b/c", false),
+            ("/a/*/c", "/a/b%2Fb/c", false),
+            ("/a/*/c", "/a/b%252Fb/c", false),
+            ("/m/*:run", "/m/small:run", true),
+            ("/m/*:run", "/m/small:delete", false),
+            ("/p/a%2fb/*", "/p/a%2Fb/c", true),
+        ] {
+            let (rule, request) = (format!("* http://h{pattern}"), format!("GET http://h{path}"));
+            assert_eq!(allows(&rule, &request), expected, "{pattern} against {path}");
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! The broker between real clients and real loopback servers. Every name resolves to loopback
+//! through an injected resolver, so a broken check still dials nothing else.
+
+#![cfg(test)]
+
+mod clients;
+mod configuration;
+mod egress;
+mod rig;
+mod secrets;
+mod streaming;
+mod upstream;

@@ -1,0 +1,179 @@
+//! The life of PID 1 on every tier: greet the host, set up, then serve until the channel closes.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use lazaret_guest_protocol::mux::{self, Stream};
+use lazaret_guest_protocol::{
+    Failure, Purpose, Resource, Setup, Start, Step, VERSION, descriptors, frame,
+};
+use rustix::process::Signal;
+use tokio::io::Interest;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, watch};
+
+use crate::channel::Channel;
+use crate::children::{self, Reaper};
+use crate::command::{Command, Trigger};
+use crate::failure::During;
+use crate::layer::Inventory;
+use crate::meter::{self, Counters};
+use crate::network::{Network, Ports};
+use crate::{confine, exec, export, gvisor, import, resolver, task, tunnel};
+
+/// What a guest inside a virtual machine has from the machine's own first process.
+#[derive(Default)]
+pub(crate) struct Footing {
+    /// Where each later channel arrives.
+    pub(crate) channels: Option<UnixStream>,
+    pub(crate) counters: Option<Counters>,
+    /// Under gVisor instead, where loopback is set up already.
+    pub(crate) gvisor: Option<gvisor::Meter>,
+}
+
+/// What the guest's parts share.
+pub(crate) struct Guest {
+    pub(crate) setup: Setup,
+    pub(crate) ports: Ports,
+    pub(crate) reaper: Reaper,
+    /// A writable root as it was at first.
+    pub(crate) inventory: Inventory,
+    counters: Option<Counters>,
+    gvisor: Option<gvisor::Meter>,
+    trigger: Mutex<Option<Trigger>>,
+    controls: mpsc::Sender<Stream>,
+}
+
+/// `root` is how the tier fared in making the root folder.
+pub(crate) fn live(
+    channel: OwnedFd,
+    root: Result<(), Failure>,
+    footing: Footing,
+) -> io::Result<()> {
+    let channel = File::from(channel);
+    let version: u32 = frame::read_blocking(&channel)?;
+    if version != VERSION {
+        return frame::write_blocking(&channel, &VERSION);
+    }
+    let setup: Setup = frame::read_blocking(&channel)?;
+    let prepared = root.and_then(|()| prepare(&setup, &footing));
+    frame::write_blocking(&channel, &VERSION)?;
+    frame::write_blocking(&channel, &prepared.as_ref().map(|_| ()))?;
+    let Ok((network, inventory, Command { pid, trigger, pipes })) = prepared else {
+        // In a machine, leaving first could turn it off before the answer is out.
+        return io::copy(&mut &channel, &mut io::sink()).map(drop);
+    };
+
+    let (controls, control_streams) = mpsc::channel(1);
+    let (ports, counters, trigger) = (network.ports, footing.counters, Mutex::new(Some(trigger)));
+    let (reaper, gvisor) = (Reaper::default(), footing.gvisor);
+    let guest =
+        Arc::new(Guest { setup, ports, reaper, inventory, counters, gvisor, trigger, controls });
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let exiting = guest.reaper.watch(pid);
+        let deaths = signal(SignalKind::child())?;
+        tokio::select! {
+            biased;
+            () = guest.reaper.run(deaths) => Ok(()),
+            failed = task::run(&guest, control_streams, pipes, exiting) => failed,
+            closed = serve(&guest, channel.into(), footing.channels, network) => closed,
+        }
+    })
+}
+
+fn prepare(setup: &Setup, footing: &Footing) -> Result<(Network, Inventory, Command), Failure> {
+    if footing.gvisor.is_none() {
+        crate::network::configure().during(Step::Network, "set up loopback")?;
+    }
+    let network = Network::open(setup)?;
+    confine::guest(setup)?;
+    let inventory = setup.writable_root.then(Inventory::take).transpose();
+    let inventory = inventory.during(Step::Root, "list the root folder")?.unwrap_or_default();
+    let command = Command::prepare(&setup.command, setup, network.ports)?;
+    Ok((network, inventory, command))
+}
+
+/// Returns when a channel has closed and no other can come.
+async fn serve(
+    guest: &Arc<Guest>,
+    mut channel: OwnedFd,
+    later: Option<UnixStream>,
+    network: Network,
+) -> io::Result<()> {
+    let (current, opener) = watch::channel(None);
+    tokio::spawn(resolver::serve(network.resolver));
+    tunnel::serve_egress(network.listeners, &opener)?;
+    let later = later.map(|socket| {
+        socket.set_nonblocking(true)?;
+        tokio::net::UnixStream::from_std(socket)
+    });
+    let later = later.transpose()?;
+    loop {
+        let (opener, driver) = mux::start(Channel::new(channel)?, mux::Mode::Server, |stream| {
+            tokio::spawn(guest.clone().route(stream));
+        });
+        current.send_replace(Some(opener));
+        let Some(later) = &later else {
+            driver.await;
+            return Ok(());
+        };
+        let closed = async {
+            driver.await;
+            std::future::pending().await
+        };
+        let next = tokio::select! {
+            never = closed => never,
+            next = later.async_io(Interest::READABLE, || descriptors::receive(later)) => next?,
+        };
+        channel = next.into_iter().next().ok_or(io::ErrorKind::InvalidData)?;
+        // The machine has the right time and fresh entropy by now.
+        children::signal_all(Signal::CONT);
+    }
+}
+
+impl Guest {
+    pub(crate) fn start(&self) {
+        if let Some(trigger) = self.trigger.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            trigger.pull();
+        }
+    }
+
+    pub(crate) fn start_if_early(&self) {
+        if self.setup.start != Start::OnRequest {
+            self.start();
+        }
+    }
+
+    pub(crate) fn exceeded(&self) -> Option<Resource> {
+        match &self.gvisor {
+            Some(meter) => meter.exceeded(),
+            None => meter::exceeded(&self.setup, self.counters.as_ref()),
+        }
+    }
+
+    async fn route(self: Arc<Self>, mut stream: Stream) -> io::Result<()> {
+        match frame::read(&mut stream).await? {
+            Purpose::Control => return self.controls.send(stream).await.or(Ok(())),
+            Purpose::Server => return tunnel::to_server(stream, self.ports.server).await,
+            Purpose::Exec => return exec::run(&self, stream).await,
+            Purpose::Export => return export::run(&self.inventory, stream).await,
+            Purpose::Import => return import::run(stream).await,
+            Purpose::Proxy | Purpose::Port(_) => return Ok(()),
+            Purpose::Settle => self.settle().await,
+            Purpose::Freeze => drop(children::signal_all(Signal::STOP)),
+            Purpose::Thaw => drop(children::signal_all(Signal::CONT)),
+        }
+        frame::write(&mut stream, &()).await
+    }
+
+    async fn settle(&self) {
+        self.start_if_early();
+        if self.setup.start == Start::Server {
+            tunnel::dial(self.ports.server).await;
+        }
+        children::come_to_rest().await;
+    }
+}

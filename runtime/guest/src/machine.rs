@@ -1,0 +1,226 @@
+//! A virtual machine's first process. It mounts the disks and makes one sandbox, just as the
+//! `process` tier would, so the agent has a second boundary to cross before the hypervisor's.
+//!
+//! From then on it only takes each new channel, sets the clock and the entropy, and hands it on.
+#![allow(unsafe_code)]
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use lazaret_guest_protocol::launch::Cgroups;
+use lazaret_guest_protocol::machine::{AGENT, Greeting, IMAGE, Inner, KNOCK, VSOCK_PORT, Window};
+use lazaret_guest_protocol::{Failure, Step, descriptors, frame};
+use rustix::mount::{self, MountFlags};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::system::RebootCommand;
+use rustix::time::{ClockId, Timespec};
+
+use crate::failure::During;
+use crate::init::{self, Footing};
+use crate::launch::{self, Side};
+use crate::meter::Counters;
+
+const PAUSE: Duration = Duration::from_millis(5);
+const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+
+pub(crate) fn run(open_door: fn() -> io::Result<Door>) -> io::Result<()> {
+    if !rustix::process::getpid().is_init() {
+        return Err(io::Error::other("this is not a machine's first process"));
+    }
+    if let Err(error) = live(open_door) {
+        // To exit would bury this under the kernel's report of a panic.
+        eprintln!("lazaret-guest: {error}");
+        std::thread::sleep(20 * PAUSE);
+        let _ = rustix::system::reboot(RebootCommand::Restart);
+    }
+    Ok(())
+}
+
+fn live(open_door: fn() -> io::Result<Door>) -> io::Result<()> {
+    boot().map_err(|failure| io::Error::other(failure.detail))?;
+    let mut door = open_door()?;
+    let (channels, for_guest) = UnixStream::pair()?;
+    let mut for_guest = Some(for_guest);
+    loop {
+        let Ok((channel, greeting)) = door.next() else { continue };
+        let woken = wake(&greeting);
+        let (Some(inner), Ok(())) = (&greeting.sandbox, &woken) else {
+            if frame::write_blocking(&channel, &woken).is_ok() && woken.is_ok() {
+                descriptors::send(&channels, &[channel.as_fd()])?;
+            }
+            continue;
+        };
+        let counters = match furnish(inner) {
+            Ok(counters) => Some(counters),
+            Err(failure) => {
+                frame::write_blocking(&channel, &Err::<(), _>(failure))?;
+                continue;
+            }
+        };
+        let footing = Footing { channels: for_guest.take(), counters, gvisor: None };
+        match launch::split(&inner.plan, 0)? {
+            Side::Inside(root) => {
+                drop((door, channels));
+                return init::live(channel.into(), root, footing);
+            }
+            Side::Outside(launched, release) => {
+                frame::write_blocking(&channel, &launched.failure.map_or(Ok(()), Err))?;
+                if let Some(release) = release {
+                    stop_with_the_guest();
+                    release.give()?;
+                }
+            }
+        }
+    }
+}
+
+/// Loads the drivers, and leaves the initial root, from which no sandbox can pivot.
+fn boot() -> Result<(), Failure> {
+    let modules = fs::read_dir("/modules").into_iter().flatten().flatten();
+    let mut modules: Vec<_> = modules.map(|entry| entry.path()).collect();
+    modules.sort();
+    for module in modules {
+        let load = |file| Ok(rustix::system::finit_module(file, c"", 0)?);
+        (File::open(&module).and_then(load).and_then(|()| fs::remove_file(&module)))
+            .during(Step::Machine, format_args!("load {}", module.display()))?;
+    }
+    let change_root = || {
+        mount("root", "/new", "tmpfs", MountFlags::empty())?;
+        std::env::set_current_dir("/new")?;
+        mount::mount_move(".", "/")?;
+        rustix::process::chroot(".")?;
+        fs::create_dir("/usr")?;
+        mount("dev", "/dev", "devtmpfs", MountFlags::empty())?;
+        mount("proc", "/proc", "proc", MountFlags::empty())?;
+        mount("cgroup", "/cgroup", "cgroup2", MountFlags::empty())?;
+        Ok::<_, io::Error>(rustix::thread::set_name(c"lazaret-guest")?)
+    };
+    change_root().during(Step::Machine, "mount the machine's own folders")
+}
+
+fn mount(source: &str, place: &str, kind: &str, flags: MountFlags) -> io::Result<()> {
+    fs::create_dir_all(place)?;
+    Ok(mount::mount(source, place, kind, flags, None)?)
+}
+
+/// Mounts the disks, and makes the sandbox's cgroup.
+fn furnish(Inner { plan, memory, processes }: &Inner) -> Result<Counters, Failure> {
+    for (disk, place) in [("/dev/vda", IMAGE), ("/dev/vdb", AGENT)] {
+        mount(disk, place, "squashfs", MountFlags::RDONLY)
+            .during(Step::Machine, format_args!("mount {disk}"))?;
+    }
+    let limit = || {
+        let Cgroups::V2(cgroup) = &plan.cgroups else {
+            return Err(io::ErrorKind::InvalidInput.into());
+        };
+        fs::write(cgroup.with_file_name("cgroup.subtree_control"), "+memory +pids")?;
+        fs::create_dir(cgroup)?;
+        fs::write(cgroup.join("memory.max"), memory.to_string())?;
+        fs::write(cgroup.join("pids.max"), processes.to_string())?;
+        io::Result::Ok(Counters {
+            memory_events: File::open(cgroup.join("memory.events"))?,
+            process_events: File::open(cgroup.join("pids.events"))?,
+        })
+    };
+    limit().during(Step::Cgroup, "make the cgroup in the machine")
+}
+
+fn wake(Greeting { time, entropy, .. }: &Greeting) -> Result<(), Failure> {
+    let now =
+        Timespec { tv_sec: time.as_secs().cast_signed(), tv_nsec: time.subsec_nanos().into() };
+    rustix::time::clock_settime(ClockId::Realtime, now).during(Step::Machine, "set the clock")?;
+    let reseed = || {
+        let random = File::open("/dev/urandom")?;
+        // `struct rand_pool_info`: the bits to credit, the length, and the bytes.
+        let pool = [&256_i32.to_ne_bytes()[..], &32_i32.to_ne_bytes(), entropy].concat();
+        // SAFETY: the first call reads as many bytes as `pool` states, and the second reads none.
+        let failed = unsafe {
+            libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, pool.as_ptr()) < 0
+                || libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG, 0) < 0
+        };
+        if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+    };
+    reseed().during(Step::Machine, "reseed the kernel's generator")
+}
+
+/// The end of the machine is how the host learns of the guest's, on a port that never closes.
+fn stop_with_the_guest() {
+    extern "C" fn stop(_: libc::c_int) {
+        let _ = rustix::system::reboot(RebootCommand::Restart);
+    }
+    // SAFETY: the handler makes one system call, and touches no memory.
+    unsafe { libc::signal(libc::SIGCHLD, stop as *const () as libc::sighandler_t) };
+}
+
+/// Where channels come from.
+pub(crate) enum Door {
+    Vsock(OwnedFd),
+    /// The number of the port that the last one came on.
+    Serial(u8),
+}
+
+impl Door {
+    pub(crate) fn vsock() -> io::Result<Self> {
+        let (family, kind) = (AddressFamily::VSOCK, SocketType::STREAM);
+        let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
+        let address = libc::sockaddr_vm {
+            svm_family: libc::AF_VSOCK as libc::sa_family_t,
+            svm_reserved1: 0,
+            svm_port: VSOCK_PORT,
+            svm_cid: libc::VMADDR_CID_ANY,
+            svm_zero: [0; 4],
+        };
+        let length = size_of_val(&address) as libc::socklen_t;
+        // SAFETY: the address is as long as stated, and the call only reads it.
+        if unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), length) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        rustix::net::listen(&socket, 8)?;
+        Ok(Self::Vsock(socket))
+    }
+
+    pub(crate) fn serial() -> io::Result<Self> {
+        Ok(Self::Serial(2))
+    }
+
+    fn next(&mut self) -> io::Result<(File, Greeting)> {
+        let mut channel = match self {
+            Self::Vsock(socket) => {
+                File::from(rustix::net::accept_with(socket, SocketFlags::CLOEXEC)?)
+            }
+            // A port appears some time after its driver, and is busy until the guest has let go.
+            Self::Serial(last) => port(3 - *last).inspect_err(|_| std::thread::sleep(PAUSE))?,
+        };
+        let (mut window, mut byte, mut nonce) = (Window::default(), [0], [0; KNOCK.len()]);
+        loop {
+            match (channel.read(&mut byte)?, &self) {
+                (0, Self::Vsock(_)) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                // The driver has yet to hear that the host is there.
+                (0, Self::Serial(_)) => std::thread::sleep(PAUSE),
+                _ if window.ends_with(byte[0], &KNOCK) => break,
+                _ => {}
+            }
+        }
+        channel.read_exact(&mut nonce)?;
+        channel.write_all(&nonce)?;
+        let greeting = frame::read_blocking(&channel)?;
+        if let Self::Serial(last) = self {
+            *last = 3 - *last;
+        }
+        Ok((channel, greeting))
+    }
+}
+
+fn port(number: u8) -> io::Result<File> {
+    let is_it = |path: &Path| {
+        let name = path.to_string_lossy();
+        name.starts_with("/dev/vport") && name.ends_with(&format!("p{number}"))
+    };
+    let path = fs::read_dir("/dev")?.flatten().map(|entry| entry.path()).find(|path| is_it(path));
+    File::options().read(true).write(true).open(path.ok_or(io::ErrorKind::NotFound)?)
+}

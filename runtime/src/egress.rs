@@ -1,0 +1,112 @@
+//! Hands a sandbox's outgoing connections to the hub, and only while a task is bound.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use lazaret_guest_protocol::mux::Stream;
+use lazaret_guest_protocol::{EGRESS_STREAMS, Purpose, frame};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+/// A guest lets go of a stream a little before the hub does, so the host allows some more.
+pub(crate) const MAX_OPEN: usize = EGRESS_STREAMS + 64;
+const PURPOSE_DEADLINE: Duration = Duration::from_secs(10);
+
+/// A connection into or out of a sandbox.
+pub trait ByteStream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> ByteStream for T {}
+
+/// How a program in the sandbox made a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Via {
+    /// To the proxy that `HTTP_PROXY` and `HTTPS_PROXY` name.
+    Proxy,
+    /// Straight to some host on this port: 80, 443 or one of the agent's egress ports.
+    Port(u16),
+}
+
+/// Where a sandbox's outgoing connections go.
+pub trait Egress: Send + Sync {
+    /// Takes one connection. It is called within the Tokio runtime and must not block: spawn a
+    /// task. The stream counts against the sandbox's bound on open connections until dropped.
+    fn connect(&self, via: Via, stream: Box<dyn ByteStream>);
+}
+
+/// Checks each stream that a guest opens.
+pub(crate) struct Gate {
+    ports: Arc<[u16]>,
+    room: Arc<Semaphore>,
+    bound: Mutex<Option<Arc<dyn Egress>>>,
+}
+
+impl Gate {
+    pub(crate) fn new(ports: Arc<[u16]>) -> Arc<Self> {
+        Arc::new(Self { ports, room: Arc::new(Semaphore::new(MAX_OPEN)), bound: Mutex::new(None) })
+    }
+
+    pub(crate) fn set(&self, egress: Option<Arc<dyn Egress>>) {
+        *self.bound.lock().unwrap_or_else(PoisonError::into_inner) = egress;
+    }
+
+    fn egress(&self) -> Option<Arc<dyn Egress>> {
+        self.bound.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Passes `stream` on, or resets it.
+    pub(crate) fn admit(self: &Arc<Self>, mut stream: Stream) {
+        if self.egress().is_none() {
+            return;
+        }
+        let Ok(room) = self.room.clone().try_acquire_owned() else { return };
+        let gate = self.clone();
+        tokio::spawn(async move {
+            let via = match timeout(PURPOSE_DEADLINE, frame::read(&mut stream)).await {
+                Ok(Ok(Purpose::Proxy)) => Via::Proxy,
+                Ok(Ok(Purpose::Port(port))) if gate.ports.contains(&port) => Via::Port(port),
+                _ => return,
+            };
+            if let Some(egress) = gate.egress() {
+                egress.connect(via, Box::new(Counted { stream, _room: room }));
+            }
+        });
+    }
+}
+
+/// A stream that gives its place back when dropped.
+pub(crate) struct Counted {
+    pub(crate) stream: Stream,
+    pub(crate) _room: OwnedSemaphorePermit,
+}
+
+impl AsyncRead for Counted {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Counted {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

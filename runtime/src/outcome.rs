@@ -1,0 +1,103 @@
+//! How a command or a server ended, in words fit for a task's status.
+
+use std::fmt;
+use std::time::Duration;
+
+use lazaret_guest_protocol::{End, Resource};
+
+use crate::Limits;
+
+/// How a command or a server ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It exited with this code.
+    Exited(i32),
+    /// This signal killed it.
+    Signalled(i32),
+    /// It was stopped at a limit.
+    LimitExceeded(Limit),
+    /// The hub ended it, with [`Server::kill`](crate::Server::kill).
+    Killed,
+    /// The sandbox itself failed, or broke the protocol.
+    Fault(String),
+}
+
+/// A limit that ended a task, with its value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Limit {
+    /// [`Limits::timeout`].
+    Time(Duration),
+    /// [`Limits::memory`].
+    Memory(u64),
+    /// [`Limits::processes`].
+    Processes(u32),
+    /// [`Limits::disk`].
+    Disk(u64),
+    /// [`Limits::output`].
+    Output(u64),
+    /// The fixed number of files that a task may return.
+    OutputFiles(usize),
+}
+
+impl Outcome {
+    pub(crate) fn exceeded(resource: Resource, limits: &Limits) -> Self {
+        Self::LimitExceeded(match resource {
+            Resource::Memory => Limit::Memory(limits.memory),
+            Resource::Processes => Limit::Processes(limits.processes),
+            Resource::Disk => Limit::Disk(limits.disk),
+        })
+    }
+
+    pub(crate) fn reported(end: End, limits: &Limits) -> Self {
+        match end {
+            End::Exited(code) => Self::Exited(code.into()),
+            End::Signalled(signal) => Self::Signalled(signal.into()),
+            End::Exceeded(resource) => Self::exceeded(resource, limits),
+            End::Failed(reason) => Self::Fault(printable(&reason)),
+        }
+    }
+
+    /// The guest sent `what`, which the protocol does not allow.
+    pub(crate) fn violation(what: impl fmt::Display) -> Self {
+        Self::Fault(format!("its guest sent {what}"))
+    }
+}
+
+/// A guest's words, made safe for a terminal and a log.
+pub(crate) fn printable(text: &str) -> String {
+    text.chars().take(300).map(|c| if c.is_control() { '?' } else { c }).collect()
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exited(code) => write!(f, "the agent exited with code {code}"),
+            Self::Signalled(signal) => write!(f, "the agent was killed by signal {signal}"),
+            Self::LimitExceeded(limit) => write!(f, "the agent exceeded its {limit}"),
+            Self::Killed => f.write_str("the sandbox was killed"),
+            Self::Fault(reason) => write!(f, "the sandbox failed: {reason}"),
+        }
+    }
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Time(time) => write!(f, "time limit of {time:?} (limits.timeout)"),
+            Self::Memory(bytes) => write!(f, "memory limit of {} (limits.memory)", size(bytes)),
+            Self::Processes(count) => write!(f, "process limit of {count} (limits.processes)"),
+            Self::Disk(bytes) => write!(f, "disk limit of {} (limits.disk)", size(bytes)),
+            Self::Output(bytes) => write!(f, "output limit of {} (limits.output)", size(bytes)),
+            Self::OutputFiles(count) => write!(f, "output limit of {count} files"),
+        }
+    }
+}
+
+pub(crate) fn size(bytes: u64) -> String {
+    [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")]
+        .into_iter()
+        .find(|(unit, _)| bytes.is_multiple_of(*unit))
+        .map_or_else(|| format!("{bytes} bytes"), |(unit, name)| format!("{} {name}", bytes / unit))
+}
