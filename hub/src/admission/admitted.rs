@@ -1,0 +1,258 @@
+//! The proof that task operations demand. Only this folder can make one.
+
+use std::sync::Arc;
+
+use chrono::Utc;
+
+use super::attestation::Attested;
+use super::basis::Grant;
+use super::identity::Identified;
+use super::roster::Standing;
+use super::{Admission, Caller, Changes, Hearing, Pass};
+use crate::agents::Agent;
+use crate::config::Config;
+use crate::log::Delegation;
+use crate::refusal::{Kind, Refusal};
+use crate::resolver::Freshness;
+use crate::store::{Allowance, Scope, Span};
+
+/// One caller's right to use one agent.
+#[derive(Debug, Clone)]
+pub(crate) struct Admitted {
+    agent: Arc<Agent>,
+    sender: Sender,
+    attested: Option<Attested>,
+    /// `None` for the operator, whose right nothing can take away.
+    changes: Option<Changes>,
+}
+
+#[derive(Debug, Clone)]
+enum Sender {
+    Identified(Arc<Identified>, Arc<Admission>),
+    /// Anyone at all, or the operator.
+    Other(Caller),
+}
+
+impl Admitted {
+    pub(super) fn identified(
+        agent: Arc<Agent>,
+        who: Identified,
+        attested: Option<Attested>,
+        by: Arc<Admission>,
+        changes: Changes,
+    ) -> Self {
+        Self { agent, sender: Sender::Identified(who.into(), by), attested, changes: Some(changes) }
+    }
+
+    pub(super) fn anonymous(agent: Arc<Agent>, changes: Changes) -> Self {
+        Self {
+            agent,
+            sender: Sender::Other(Caller::anonymous()),
+            attested: None,
+            changes: Some(changes),
+        }
+    }
+
+    /// The author's loop: the operators' socket stands in for a credential.
+    pub(crate) fn operator(agent: Arc<Agent>, _: &crate::operator::Door) -> Self {
+        Self { agent, sender: Sender::Other(Caller::operator()), attested: None, changes: None }
+    }
+
+    pub(crate) fn agent(&self) -> &Arc<Agent> {
+        &self.agent
+    }
+
+    pub(super) fn who(&self) -> Option<&Identified> {
+        match &self.sender {
+            Sender::Identified(who, _) => Some(who),
+            Sender::Other(_) => None,
+        }
+    }
+
+    pub(crate) fn caller(&self) -> &Caller {
+        match &self.sender {
+            Sender::Identified(who, _) => &who.caller,
+            Sender::Other(caller) => caller,
+        }
+    }
+
+    /// Who answers for the caller: a partner's or issuer's DID, or `provider:NAME`.
+    pub(crate) fn partner(&self) -> Option<&str> {
+        Some(&self.who()?.terms.partner)
+    }
+
+    pub(crate) fn credential(&self) -> Option<&str> {
+        self.who()?.grant.basis.credential()
+    }
+
+    pub(crate) fn delegations(&self) -> Vec<Delegation<'_>> {
+        let links = self.who().into_iter().flat_map(|who| &who.grant.basis.links).skip(1);
+        links.map(|link| Delegation { issuer: link.issuer.as_str(), id: &link.id }).collect()
+    }
+
+    pub(crate) fn provider(&self) -> Option<&str> {
+        Some(&self.who()?.grant.basis.vouch.as_ref()?.provider)
+    }
+
+    pub(crate) fn attested(&self) -> Option<&Attested> {
+        self.attested.as_ref()
+    }
+
+    /// The tasks that this admission reaches.
+    pub(crate) fn scope(&self) -> Scope {
+        Scope {
+            owner: self.caller().key(self.who().map(|who| &who.terms)),
+            agent: self.agent.name.clone(),
+        }
+    }
+
+    /// What a new task counts against: every budget in the chain, and the partner's quota.
+    pub(crate) fn allowances(&self) -> Vec<Allowance> {
+        let Some(Identified { grant, terms, .. }) = self.who() else { return Vec::new() };
+        let name = |parts: [&str; 3]| serde_json::json!(parts).to_string();
+        let budgets = grant.basis.links.iter().filter_map(|link| {
+            let (most, span) = (link.budget?, Span::Credential(link.id.clone(), link.until));
+            Some(Allowance { name: name(["budget", link.issuer.as_str(), &link.id]), most, span })
+        });
+        // A new period starts a new count, or a long one's end would outlive the change.
+        let quota = terms.quota.map(|quota| Allowance {
+            name: name([terms.role, &terms.partner, &quota.period.as_millis().to_string()]),
+            most: quota.tasks,
+            span: Span::Every(quota.period),
+        });
+        budgets.chain(quota).collect()
+    }
+
+    /// Whether this admission rests on simulated hardware.
+    pub(crate) fn simulated(&self) -> bool {
+        self.attested.as_ref().is_some_and(|attested| attested.simulated)
+    }
+
+    /// What the caller is allowed, in words for the caller itself.
+    pub(crate) fn terms(&self) -> Option<serde_json::Value> {
+        let Identified { caller, terms: Standing { partner, agents, expires, .. }, .. } =
+            self.who()?;
+        let subject = caller.subject();
+        Some(
+            serde_json::json!({ "subject": subject, "partner": partner, "agents": agents, "expires": expires }),
+        )
+    }
+
+    pub(crate) fn pass(&self) -> Pass {
+        let (policies, attested_until) =
+            self.attested.as_ref().map(|proof| (proof.policies.clone(), proof.expires)).unzip();
+        Pass {
+            basis: self.who().map(|who| who.grant.basis.clone()),
+            granted: self.who().is_some_and(|who| who.terms.agents.contains(&self.agent.name)),
+            policies: policies.unwrap_or_default(),
+            attested_until,
+        }
+    }
+
+    /// Returns when the caller loses the agent altogether. Running tasks end then.
+    pub(crate) async fn withdrawn(&self) -> Refusal {
+        self.changed(|_, _| false).await
+    }
+
+    /// Returns when the right is withdrawn or narrowed, or its credential or attestation runs out.
+    /// Streams and waits end then.
+    pub(crate) async fn lapsed(&self) -> Refusal {
+        let credential = self.who().map(|who| (who.terms.expires, "credential"));
+        let narrowed = self.changed(|hearing, terms| {
+            hearing != Hearing::Everything
+                || terms.zip(credential).is_some_and(|(now, (then, _))| now.expires < then)
+        });
+        let attestation = self.attested.as_ref().map(|proof| (proof.expires, "attestation"));
+        let Some((at, what)) = credential.into_iter().chain(attestation).min() else {
+            return narrowed.await;
+        };
+        let left = (at - Utc::now()).to_std().unwrap_or_default();
+        tokio::time::timeout(left, narrowed).await.unwrap_or_else(|_| {
+            lapse(format!("{what}_expired"), &format!("the {what} expired at {at}"))
+        })
+    }
+
+    async fn changed(&self, narrowed: impl Fn(Hearing, Option<&Standing>) -> bool) -> Refusal {
+        // Apart, so that a slow fetch cannot hold up the operator's revocation.
+        tokio::select! {
+            refusal = self.terms_changed(narrowed) => refusal,
+            refusal = self.revoked_by_issuer() => refusal,
+        }
+    }
+
+    /// Looks again after each change of a partner's terms or of the configuration.
+    async fn terms_changed(
+        &self,
+        narrowed: impl Fn(Hearing, Option<&Standing>) -> bool,
+    ) -> Refusal {
+        if let Some(mut changes) = self.changes.clone() {
+            while changes.changed().await.is_ok() {
+                let config: Arc<Config> = changes.borrow_and_update().clone();
+                let terms = match &self.sender {
+                    Sender::Other(_) => None,
+                    Sender::Identified(who, admission) => {
+                        match admission.standing(&who.grant.basis) {
+                            Ok(terms) => Some(terms),
+                            Err(refusal) => return refusal,
+                        }
+                    }
+                };
+                match self.pass().hearing(&config, &self.agent.name, terms.as_ref()) {
+                    Hearing::Nothing => return super::not_granted(&self.agent.name),
+                    hearing if narrowed(hearing, terms.as_ref()) => {
+                        return lapse("terms_changed".into(), "the terms of admission changed");
+                    }
+                    _ => {}
+                }
+            }
+        }
+        std::future::pending().await
+    }
+
+    /// Looks again whenever a status list is due. One that cannot be had ends the admission too.
+    async fn revoked_by_issuer(&self) -> Refusal {
+        while let Sender::Identified(who, admission) = &self.sender
+            && who.grant.basis.has_status()
+        {
+            // Boxed, since every stream and task holds this future and few have a list.
+            match Box::pin(admission.check_status(&who.grant.basis, Freshness::Ahead)).await {
+                Ok(Some(again)) => tokio::time::sleep_until(again).await,
+                Ok(None) => break,
+                Err(refusal) => return refusal,
+            }
+        }
+        std::future::pending().await
+    }
+}
+
+impl Admission {
+    /// Returns when the holder of a pass has lost the agent, which may be at once. This is all that
+    /// a stored pass is good for: it admits no request.
+    pub(crate) async fn withdrawn(self: Arc<Self>, agent: Arc<Agent>, pass: Pass) -> Refusal {
+        let mut changes = self.changes();
+        changes.mark_changed();
+        let Some(basis) = pass.basis else {
+            return Admitted::anonymous(agent, changes).withdrawn().await;
+        };
+        let mut terms = match self.standing(&basis) {
+            Ok(terms) => terms,
+            Err(refusal) => return refusal,
+        };
+        terms.agents.retain(|_| pass.granted);
+        let caller = basis.caller();
+        let grant = Grant { basis, agents: None, expires: terms.expires }.into();
+        let who = Identified {
+            caller,
+            grant,
+            terms,
+            signers: Vec::new(),
+            by_token: false,
+            bound_to: None,
+        };
+        Admitted::identified(agent, who, None, self, changes).withdrawn().await
+    }
+}
+
+fn lapse(code: String, cause: &str) -> Refusal {
+    Kind::Unauthenticated.refuse(code, format!("{cause}; the task goes on, so subscribe again"))
+}

@@ -1,0 +1,207 @@
+//! EAT Attestation Results (draft-ietf-rats-ear-04): the hub's own, and reading other verifiers'.
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, SubsecRound, Utc};
+use lazaret_identity::vouch::Purpose;
+use lazaret_identity::{Did, Error, Jwk, Jwt, jws};
+use lazaret_provenance::Hash;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Admission;
+use super::wire::AttestationResult;
+use crate::refusal::{Refusal, Result};
+
+const TYP: &str = "eat+jwt";
+const PROFILE: &str = "tag:ietf.org,2026:rats/ear#04";
+/// The profile of earlier drafts, which spell their claims with dots.
+const OLD_PROFILE: &str = "tag:github.com,2023:veraison/ear";
+const CPU: &str = "cpu";
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Ear {
+    eat_profile: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    eat_nonce: Option<String>,
+    ear_verifier_id: Value,
+    iss: Did,
+    aud: String,
+    pub(super) sub: Did,
+    iat: i64,
+    pub(super) exp: i64,
+    pub(super) cnf: Confirmation,
+    submods: BTreeMap<String, Submodule>,
+    pub(super) simulated: bool,
+    /// How much of the attester's code the evidence covers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    measured: Option<String>,
+    /// The cloud or verifier on whose word it rests, if not on the hardware's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    trusting: Option<String>,
+    pub(super) lazaret_entry: Hash,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Confirmation {
+    pub(super) kid: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Submodule {
+    ear_status: String,
+    ear_appraisal_policy_ids: Vec<String>,
+    ear_attester_claims: Value,
+}
+
+/// What an appraisal found, here or at a verifier that the hub trusts.
+pub(super) struct Finding {
+    pub(super) subject: Did,
+    pub(super) key: Did,
+    pub(super) nonce: Option<String>,
+    pub(super) policies: Vec<String>,
+    pub(super) platform: String,
+    pub(super) claims: Value,
+    pub(super) simulated: bool,
+    pub(super) measured: Option<String>,
+    pub(super) trusting: Option<String>,
+    pub(super) until: DateTime<Utc>,
+    /// The appraisal's entry in the log.
+    pub(super) entry: Hash,
+}
+
+impl Ear {
+    pub(super) fn policies(&self) -> &[String] {
+        self.submods.get(CPU).map_or(&[], |cpu| &cpu.ear_appraisal_policy_ids)
+    }
+}
+
+impl Admission {
+    /// Checks a token that the hub issued for its own use.
+    pub(super) fn read_ear(&self, token: &str) -> Result<Ear, Error> {
+        jws::verify_jwt(
+            token,
+            TYP,
+            &self.keys.token_signers(Purpose::Ear),
+            &self.keys.did,
+            Utc::now(),
+        )
+    }
+
+    pub(super) fn issue_ear(&self, audience: &str, finding: Finding) -> Result<AttestationResult> {
+        let Finding {
+            subject,
+            key,
+            nonce,
+            policies,
+            platform,
+            claims,
+            simulated,
+            measured,
+            trusting,
+            until,
+            entry,
+        } = finding;
+        // A relying party that reads only the status must not take a simulation for hardware.
+        let ear_status = if simulated { "warning" } else { "affirming" }.into();
+        let cpu = Submodule {
+            ear_status,
+            ear_appraisal_policy_ids: policies,
+            ear_attester_claims: claims,
+        };
+        let ear = Ear {
+            eat_profile: PROFILE.into(),
+            eat_nonce: nonce,
+            ear_verifier_id: serde_json::json!({ "developer": "lazaret", "build": crate::VERSION }),
+            iss: self.keys.did.clone(),
+            aud: audience.into(),
+            sub: subject,
+            iat: Utc::now().timestamp(),
+            exp: until.timestamp(),
+            cnf: Confirmation { kid: key.key_id() },
+            submods: [(CPU.into(), cpu)].into(),
+            simulated,
+            measured,
+            trusting,
+            lazaret_entry: entry,
+        };
+        let token =
+            jws::sign(&self.keys.current(Purpose::Ear), TYP, &ear).map_err(Refusal::internal)?;
+        Ok(AttestationResult {
+            token,
+            expires: until.trunc_subsecs(0),
+            platform,
+            simulated,
+            measured: ear.measured,
+            trusting: ear.trusting,
+        })
+    }
+}
+
+/// The claims of another verifier's token, whose signature is the caller's to check.
+pub(super) struct Foreign<'a>(pub(super) &'a Jwt);
+
+impl Foreign<'_> {
+    pub(super) fn is_ear(&self) -> bool {
+        matches!(self.0.text("eat_profile"), Some(PROFILE | OLD_PROFILE))
+    }
+
+    pub(super) fn issued(&self) -> Option<DateTime<Utc>> {
+        DateTime::from_timestamp(self.0.claims().get("iat")?.as_f64()? as i64, 0)
+    }
+
+    pub(super) fn simulated(&self) -> bool {
+        self.0.claims().get("simulated").is_some_and(|flag| *flag != false)
+    }
+
+    /// The key that it is bound to.
+    pub(super) fn key(&self) -> Option<Did> {
+        let confirmation = self.0.claims().get("cnf")?;
+        match confirmation.get("jwk") {
+            Some(jwk) => Some(Did::of(&Jwk::deserialize(jwk).ok()?.into_curve_key().ok()?)),
+            None => Did::from_key_id(confirmation.get("kid")?.as_str()?).ok(),
+        }
+    }
+
+    fn submodules(&self) -> impl Iterator<Item = &Value> {
+        self.0
+            .claims()
+            .get("submods")
+            .and_then(Value::as_object)
+            .into_iter()
+            .flat_map(|all| all.values())
+    }
+
+    /// The first status that is not good, of the whole or of a part.
+    pub(super) fn objection(&self) -> Option<&str> {
+        let of_parts =
+            self.submodules().map(|part| part.get("ear_status").or(part.get("ear.status")));
+        let of_whole = self.0.claims().get("ear_status").map(Some);
+        let mut statuses =
+            of_parts.chain(of_whole).map(|status| status.and_then(Value::as_str).unwrap_or("none"));
+        statuses
+            .find(|status| *status != "affirming" && !(*status == "warning" && self.simulated()))
+    }
+
+    fn submodule(&self, name: &str) -> Option<&Value> {
+        self.0.claims().get("submods")?.get(name)
+    }
+
+    pub(super) fn passed(&self, submodule: &str, policy: &str) -> bool {
+        self.submodule(submodule).is_some_and(|part| {
+            let listed = part.get("ear_appraisal_policy_ids").and_then(Value::as_array);
+            listed
+                .into_iter()
+                .flatten()
+                .chain(part.get("ear.appraisal-policy-id"))
+                .any(|id| id == policy)
+        })
+    }
+
+    /// A hub appraises GPUs with their CPU, and lists them among its claims.
+    pub(super) fn lists_gpus(&self, submodule: &str) -> bool {
+        let gpus =
+            self.submodule(submodule).and_then(|part| part.pointer("/ear_attester_claims/gpus"));
+        gpus.and_then(Value::as_array).is_some_and(|gpus| !gpus.is_empty())
+    }
+}

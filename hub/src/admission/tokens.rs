@@ -1,0 +1,142 @@
+//! The hub's access tokens. One holds no right of its own: it names what it rests on, and that is
+//! checked again on each use.
+
+use std::sync::Arc;
+
+use chrono::{DateTime, SubsecRound, Utc};
+use lazaret_identity::vouch::Purpose;
+use lazaret_identity::{Did, Error, jws};
+use serde::{Deserialize, Serialize};
+
+use super::basis::{Basis, Grant};
+use super::claim::HeldToken;
+use super::identity::Identified;
+use super::wire::Token;
+use super::{Admission, Admitted};
+use crate::agents::Site;
+use crate::log::Event;
+use crate::providers::Confirmation;
+use crate::refusal::{Kind, Refusal, Result};
+
+const TYP: &str = "at+jwt";
+
+#[derive(Serialize, Deserialize)]
+struct Claims {
+    iss: String,
+    aud: String,
+    sub: String,
+    client_id: String,
+    iat: i64,
+    exp: i64,
+    jti: String,
+    scope: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    cnf: Option<Confirmation>,
+    basis: Basis,
+    /// When streams that it opened must end.
+    basis_expires: DateTime<Utc>,
+}
+
+/// How a new token is narrower than its buyer's rights.
+#[derive(Debug)]
+pub(super) struct Narrowing {
+    pub(super) agents: Vec<String>,
+    pub(super) bound_to: Option<Confirmation>,
+    pub(super) until: DateTime<Utc>,
+}
+
+impl Narrowing {
+    pub(super) fn none(who: &Identified) -> Self {
+        Self {
+            agents: who.terms.agents.clone(),
+            bound_to: who.bound_to.clone(),
+            until: who.terms.expires,
+        }
+    }
+}
+
+impl Admission {
+    /// Checks a token of a provider's or of the hub's own.
+    pub(super) async fn read_token(
+        &self,
+        site: &Site,
+        token: &str,
+    ) -> Result<(Arc<Grant>, HeldToken)> {
+        if let Some(vouched) = site.providers.check_token(token, &self.keys.did).await? {
+            let held = HeldToken {
+                bound_to: vouched.bound_to.clone(),
+                expires: vouched.expires,
+                as_dpop: None,
+            };
+            return Ok((self.vouched(vouched)?, held));
+        }
+        let signers: &[Did] = &self.keys.token_signers(Purpose::Tokens);
+        let refused = |error: Error| {
+            let advice = match error {
+                Error::Token(_) if !site.config.providers.is_empty() => {
+                    "get a new one from the hub, or from a provider that the agent's card names"
+                }
+                _ => "`lazaret token` prints a new one",
+            };
+            Kind::Unauthenticated.refuse(error.code(), format!("{error}; {advice}"))
+        };
+        let claims: Claims =
+            jws::verify_jwt(token, TYP, signers, &self.keys.did, Utc::now()).map_err(refused)?;
+        let agents = Some(claims.scope.split(' ').map(String::from).collect());
+        let expires = DateTime::from_timestamp(claims.exp, 0).unwrap_or_default();
+        let grant = Grant { basis: claims.basis, agents, expires: claims.basis_expires };
+        Ok((grant.into(), HeldToken { bound_to: claims.cnf, expires, as_dpop: None }))
+    }
+
+    /// A token for a caller that signed its request, where one would serve it for this agent.
+    pub(crate) async fn token_for(
+        &self,
+        site: &Site,
+        admitted: &Admitted,
+    ) -> Result<Option<Token>> {
+        let signed = |who: &&Identified| !who.by_token && who.bound_to.is_none();
+        match admitted.who().filter(signed).filter(|_| admitted.attested().is_none()) {
+            Some(who) => self.mint(site, who, Narrowing::none(who)).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    pub(super) async fn mint(
+        &self,
+        site: &Site,
+        who: &Identified,
+        narrowing: Narrowing,
+    ) -> Result<Token> {
+        let now = Utc::now().trunc_subsecs(0);
+        let expires = narrowing.until.min(now + site.config.token_lifetime.0);
+        let token_type = if matches!(narrowing.bound_to, Some(Confirmation::Dpop(_))) {
+            "DPoP"
+        } else {
+            "Bearer"
+        };
+        let claims = Claims {
+            iss: self.keys.did.to_string(),
+            aud: self.keys.did.to_string(),
+            sub: who.caller.subject().into(),
+            client_id: who.terms.partner.clone(),
+            iat: now.timestamp(),
+            exp: expires.timestamp(),
+            jti: uuid::Uuid::new_v4().to_string(),
+            scope: narrowing.agents.join(" "),
+            cnf: narrowing.bound_to,
+            basis: who.grant.basis.clone(),
+            basis_expires: who.terms.expires,
+        };
+        let (partner, credential) = (&who.terms.partner, claims.basis.credential());
+        self.store
+            .log(Event::TokenIssued { caller: &who.caller, partner, credential, expires }.entry()?)
+            .await?;
+        Ok(Token {
+            access_token: jws::sign(&self.keys.current(Purpose::Tokens), TYP, &claims)
+                .map_err(Refusal::internal)?,
+            token_type: token_type.into(),
+            expires_in: claims.exp - claims.iat,
+            scope: claims.scope,
+        })
+    }
+}

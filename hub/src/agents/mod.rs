@@ -1,0 +1,228 @@
+//! The configuration brought to life: each agent with whatever runs its tasks.
+
+pub(crate) mod card;
+mod egress;
+mod keys;
+mod observer;
+mod remote;
+mod residents;
+mod sandboxes;
+mod schemes;
+mod site;
+mod spec;
+mod usage;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use lazaret_net::PrivateDestination;
+use lazaret_runtime::Event;
+use tokio::sync::Semaphore;
+use url::Url;
+
+pub(crate) use egress::{Gateway, MOST_DENIALS};
+pub(crate) use observer::{Notice, Observer};
+use remote::Remote;
+pub(crate) use residents::{
+    Checkpoint, Condition, Done, Enrolled, Lease, Listed, Owner, Receipt, Residents, Running,
+    Tenancy,
+};
+pub(crate) use sandboxes::{Sandboxes, bound_to, bound_to_resident};
+pub(crate) use site::Site;
+pub(crate) use usage::Used;
+
+use crate::config::{AgentConfig, Config};
+use crate::dids::Subject;
+use crate::hub::Hub;
+use crate::peer::{Attested, Demand, Link, Profile, Sealing, Whereabouts};
+use crate::refusal::{Kind, Refusal, Result};
+
+const DEFAULT_CONCURRENCY: u16 = 32;
+/// The least time that a server has to start when it is loaded, while others start beside it.
+const STARTUP: Duration = Duration::from_secs(60);
+const LAST_WORDS: usize = 4096;
+/// A remote agent that takes longer to give its card is listed by its description alone.
+const CARD_WAIT: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub(crate) struct Agent {
+    pub(crate) name: String,
+    pub(crate) config: AgentConfig,
+    pub(crate) backend: Backend,
+    /// One permit for each task that may run at once.
+    pub(crate) turns: Arc<Semaphore>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Backend {
+    Command(Arc<Sandboxes>),
+    Server(Arc<Sandboxes>, Arc<Profile>),
+    Remote(Box<Remote>),
+}
+
+/// Loads the agents of one configuration.
+pub(crate) struct Loader<'a> {
+    hub: &'a Hub,
+    config: &'a Config,
+    client: lazaret_net::Client,
+    /// Whether the agents are for partners, and not for one run: sandboxes are then kept ready, and
+    /// later configurations narrow their egress.
+    serving: bool,
+}
+
+impl Agent {
+    /// What an A2A agent says about itself. A command says nothing.
+    pub(crate) async fn profile(&self) -> Result<Option<Arc<Profile>>> {
+        match &self.backend {
+            Backend::Command(_) => Ok(None),
+            Backend::Server(_, profile) => Ok(Some(profile.clone())),
+            Backend::Remote(remote) => remote.profile(&self.config).await.map(Some),
+        }
+    }
+
+    /// `None` for a remote agent.
+    pub(crate) fn sandboxes(&self) -> Option<&Arc<Sandboxes>> {
+        match &self.backend {
+            Backend::Command(sandboxes) | Backend::Server(sandboxes, _) => Some(sandboxes),
+            Backend::Remote(_) => None,
+        }
+    }
+
+    /// Whether the agent's own attestation rests on simulated hardware. It attests now if it must.
+    pub(crate) async fn is_simulated(&self) -> Result<bool> {
+        let Backend::Remote(remote) = &self.backend else { return Ok(false) };
+        let Some(sealing) = remote.link.sealing() else { return Ok(false) };
+        Ok(sealing.agent.key().await?.0.simulated)
+    }
+
+    /// For a listing, which one slow agent must not hold up.
+    pub(crate) async fn profile_if_quick(self: &Arc<Self>) -> Option<Arc<Profile>> {
+        // Apart, so that a slow card still arrives for the next listing.
+        let agent = self.clone();
+        let fetching = tokio::spawn(async move { agent.profile().await.ok().flatten() });
+        tokio::time::timeout(CARD_WAIT, fetching).await.ok()?.ok()?
+    }
+}
+
+impl<'a> Loader<'a> {
+    pub(crate) fn new(hub: &'a Hub, config: &'a Config, serving: bool) -> Result<Self> {
+        Ok(Self { hub, config, client: outbound_client(config, &config.allow_private)?, serving })
+    }
+
+    /// Prepares an agent, and proves that its sandbox starts.
+    pub(crate) async fn load(&self, name: &str) -> Result<Arc<Agent>> {
+        let config = self.config.agent(name)?.clone();
+        let backend = self.backend(name, &config).await.map_err(|refusal| match refusal.kind {
+            Kind::Usage => {
+                let mistake = self
+                    .config
+                    .source
+                    .mistake(&["agents", name], format!("agent `{name}`: {refusal}"));
+                Refusal { code: refusal.code, ..mistake }
+            }
+            _ => refusal,
+        })?;
+        let turns =
+            Semaphore::new(config.concurrency.map_or(DEFAULT_CONCURRENCY, u16::from).into());
+        Ok(Arc::new(Agent { name: name.into(), config, backend, turns: turns.into() }))
+    }
+
+    /// Who the hub is to an ANP agent.
+    fn speaker(&self) -> Result<Box<Subject>> {
+        Subject::hub(self.config, &self.hub.keys).map(Box::new).ok_or_else(|| {
+            let message = "ANP agents know the hub by its did:wba, which needs a `public_url` that \
+                           is https:// and has a host name";
+            Kind::Usage.refuse("no_web_did", message)
+        })
+    }
+
+    fn sealing(&self, name: &str, config: &AgentConfig, url: &Url) -> Result<Option<Sealing>> {
+        let Some(policy) = &config.must_attest else { return Ok(None) };
+        let demand = Demand {
+            agent: name.into(),
+            url: url.clone(),
+            policy: self.config.policy(policy)?.clone(),
+            signer: config.signer.clone(),
+            client: self.client.clone(),
+            keys: self.hub.keys.clone(),
+            store: self.hub.store.clone(),
+            appraiser: self.hub.appraiser.clone(),
+        };
+        let agent = Arc::new(Attested::new(demand, self.config.attestation_lifetime.0));
+        Ok(Some(Sealing { agent, allow_simulated: true }))
+    }
+
+    async fn backend(&self, name: &str, config: &AgentConfig) -> Result<Backend> {
+        if let Some(url) = &config.url {
+            let mut written = [url].into_iter().chain(&config.endpoint);
+            written
+                .try_for_each(|url| self.client.check(url))
+                .map_err(|error| Kind::Usage.refuse(error.code(), error))?;
+            let (client, credential) = (self.client.clone(), config.credential.clone());
+            let speaker = config.is_anp().then(|| self.speaker()).transpose()?;
+            let secrets = self.hub.secrets.clone();
+            let sealing = self.sealing(name, config, url)?;
+            let link = Link::Remote { client, credential, secrets, speaker, sealing };
+            return Ok(Backend::Remote(Box::new(Remote::new(link, url.clone()))));
+        }
+        let sandboxes = Sandboxes::prepare(name, config, self).await?;
+        if config.is_command() {
+            return Ok(Backend::Command(sandboxes));
+        }
+        let profile = interview(&sandboxes, config.limits.resolve().timeout.max(STARTUP)).await?;
+        Ok(Backend::Server(sandboxes, Arc::new(profile)))
+    }
+}
+
+/// Reads a server's card in a sandbox that has no task, and so no egress.
+async fn interview(sandboxes: &Sandboxes, deadline: Duration) -> Result<Profile> {
+    let (sandbox, gateway) = sandboxes.take(Observer::Console).await?;
+    let server = Arc::new(sandbox.serve(gateway.egress())?);
+    let link = Link::Sandbox(server.clone());
+    let mut printed = Vec::new();
+    let listen = async {
+        while let Some(Event::Stdout(bytes) | Event::Stderr(bytes)) = server.output().await {
+            printed.extend_from_slice(&bytes);
+            printed.drain(..printed.len().saturating_sub(LAST_WORDS));
+        }
+        server.ended().await.to_string()
+    };
+    let ask = async {
+        // Wait apart from the fetch, so that a server which never listens is told so.
+        while server.connect().await.is_err() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        Profile::fetch(&link, Whereabouts::Sandbox, deadline)
+            .await
+            .map_err(|refusal| refusal.message)
+    };
+    let cause = tokio::select! {
+        biased;
+        ended = listen => ended,
+        asked = tokio::time::timeout(deadline, ask) => match asked {
+            Ok(Ok(profile)) => return Ok(profile),
+            Ok(Err(cause)) => cause,
+            Err(_) => format!("it gave no card on 127.0.0.1:$PORT within {deadline:?}"),
+        },
+    };
+    let message =
+        format!("its A2A server did not start: {cause}\n{}", String::from_utf8_lossy(&printed));
+    Err(Kind::Usage.refuse("agent_did_not_start", message.trim_end()))
+}
+
+/// The guarded client, with these private destinations open to it.
+pub(crate) fn outbound_client(
+    config: &Config,
+    open: &[PrivateDestination],
+) -> Result<lazaret_net::Client> {
+    let mut builder = lazaret_net::Client::builder().allow_private(open.to_vec());
+    for path in &config.ca_files {
+        let path = config.resolve(path);
+        let mistake = |cause: String| {
+            config.source.mistake(&["ca_files"], format!("{}: {cause}", path.display()))
+        };
+        let pem = std::fs::read(&path).map_err(|error| mistake(error.to_string()))?;
+        builder = builder.add_roots(&pem).map_err(|error| mistake(error.to_string()))?;
+    }
+    Ok(builder.build())
+}

@@ -1,0 +1,49 @@
+//! What only the operator may see of a sandbox: what its agent prints, and its denials.
+
+use lazaret_broker::Decision;
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Notice {
+    Stderr(String),
+    Denial(Decision),
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Observer {
+    /// The hub's own standard error.
+    Console,
+    /// An author who is watching this one task.
+    Author(mpsc::Sender<Notice>),
+}
+
+impl Notice {
+    pub(crate) fn printed(bytes: &[u8]) -> Self {
+        Self::Stderr(String::from_utf8_lossy(bytes).into_owned())
+    }
+}
+
+impl Observer {
+    pub(crate) async fn tell(&self, agent: &str, sandbox: &str, notice: Notice) {
+        match (self, notice) {
+            // An author who has left no longer needs it.
+            (Self::Author(author), notice) => drop(author.send(notice).await),
+            (Self::Console, Notice::Stderr(text)) => {
+                tracing::info!(agent, sandbox, stderr = ?text.trim_end())
+            }
+            (Self::Console, Notice::Denial(Decision { method, url, code, suggestion, .. })) => {
+                tracing::warn!(agent, sandbox, ?method, ?url, code, ?suggestion, "egress denied");
+            }
+        }
+    }
+
+    /// Returns when an author stops watching. Nobody else could finish that task.
+    pub(crate) async fn left(&self) {
+        match self {
+            Self::Author(author) => author.closed().await,
+            Self::Console => std::future::pending().await,
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Where an agent's sandboxes come from: its pool, or a save, each with a way to its broker.
+
+use std::sync::Arc;
+
+use lazaret_broker::Broker;
+use lazaret_runtime::{Error, Facts, Pool, Sandbox, Saved};
+use tokio::sync::{Notify, Semaphore};
+use tokio_util::sync::CancellationToken;
+
+use super::egress::{Occupants, Rules};
+use super::{Gateway, Loader, Observer, Residents};
+use crate::config::{AgentConfig, Limits};
+use crate::log::{Event, Restored};
+use crate::refusal::{Kind, Refusal, Result};
+use crate::secrets::Secrets;
+
+#[derive(Debug)]
+pub(crate) struct Sandboxes {
+    pub(super) agent: String,
+    pool: Pool,
+    broker: Broker,
+    secrets: Secrets,
+    rules: Option<Rules>,
+    pub(super) limits: Limits,
+    pub(crate) residents: Arc<Residents>,
+    /// One permit for each resident that may be running.
+    pub(super) room: Arc<Semaphore>,
+    /// The half of that room which anonymous callers may take.
+    pub(super) strangers: Arc<Semaphore>,
+    /// Signalled when a resident may have become one that can be evicted.
+    pub(super) left: Arc<Notify>,
+    /// Cancelled once this load of the agent is gone.
+    pub(super) unloaded: CancellationToken,
+}
+
+impl Sandboxes {
+    /// Proves that one starts.
+    pub(super) async fn prepare(
+        name: &str,
+        config: &AgentConfig,
+        loader: &Loader<'_>,
+    ) -> Result<Arc<Self>> {
+        let keys = super::keys::of(name, &loader.hub.secrets).await?;
+        let (egress, secrets) = (config.egress.clone(), config.secrets.clone());
+        let broker = Broker::with_keys(name, egress, secrets, loader.client.clone(), &keys);
+        let broker = broker.map_err(|error| Kind::Usage.refuse("invalid_config", error))?;
+
+        let spec = super::spec::of(config, &broker, loader).await?;
+        // A server takes far more memory than a command that has not started.
+        let usual_pool = if config.is_command() { 2 } else { 1 };
+        let size = if loader.serving { config.pool.unwrap_or(usual_pool) } else { 0 };
+        let pool = loader.hub.runtime().await?.pool(spec, size.into()).await?;
+        let rules = loader.serving.then(|| Rules {
+            secrets: Arc::new(config.secrets.clone()),
+            in_force: loader.hub.admission.changes(),
+        });
+        let most = config.limits.sandboxes();
+        Ok(Arc::new(Self {
+            agent: name.into(),
+            pool,
+            broker,
+            rules,
+            secrets: loader.hub.secrets.clone(),
+            limits: config.limits.clone(),
+            residents: loader.hub.residents.clone(),
+            room: Arc::new(Semaphore::new(most)),
+            strangers: Arc::new(Semaphore::new(most.div_ceil(2))),
+            left: Arc::default(),
+            unloaded: CancellationToken::new(),
+        }))
+    }
+
+    /// A fresh sandbox for one use, and the gateway that is to be its only way out.
+    pub(crate) async fn take(&self, observer: Observer) -> Result<(Sandbox, Arc<Gateway>)> {
+        let sandbox = self.fresh().await?;
+        let gateway = self.gateway(&sandbox.facts().id, observer, Occupants::default());
+        Ok((sandbox, gateway))
+    }
+
+    pub(super) async fn fresh(&self) -> Result<Sandbox> {
+        self.pool.take().await.map_err(Refusal::internal)
+    }
+
+    pub(super) fn saves_memory(&self) -> bool {
+        self.pool.saves_memory()
+    }
+
+    /// A sandbox with as much of a save as still fits the agent.
+    pub(super) async fn restore(&self, saved: &Saved) -> Result<(Sandbox, Restored)> {
+        if !saved.has_memory() {
+            return Ok((self.pool.restore_files(saved).await?, Restored::Workspace));
+        }
+        if self.saves_memory() {
+            match self.pool.restore(saved).await {
+                Err(Error::Stale) => {}
+                restored => return Ok((restored?, Restored::Memory)),
+            }
+        }
+        Ok((self.pool.restore_files(saved).await?, Restored::StaleMemory))
+    }
+
+    pub(super) fn gateway(
+        &self,
+        sandbox: &str,
+        observer: Observer,
+        occupants: Occupants,
+    ) -> Arc<Gateway> {
+        Arc::new(Gateway {
+            agent: self.agent.clone(),
+            sandbox: sandbox.into(),
+            broker: self.broker.clone(),
+            secrets: self.secrets.clone(),
+            observer,
+            rules: self.rules.clone(),
+            occupants,
+        })
+    }
+}
+
+impl Drop for Sandboxes {
+    fn drop(&mut self) {
+        self.unloaded.cancel();
+    }
+}
+
+/// The entry that binds a task to a sandbox that is used once.
+pub(crate) fn bound_to(facts: &Facts) -> Event<'_> {
+    bound_to_resident(&facts.id, facts, None, false)
+}
+
+/// The same for a sandbox whose name outlasts the machine that runs it.
+pub(crate) fn bound_to_resident<'a>(
+    sandbox: &'a str,
+    facts: &'a Facts,
+    restored: Option<Restored>,
+    forgotten: bool,
+) -> Event<'a> {
+    Event::Sandbox {
+        sandbox,
+        tier: facts.tier.to_string(),
+        hypervisor: facts.hypervisor.as_deref(),
+        no_boundary: facts.no_boundary,
+        code: &facts.code_digest,
+        root: &facts.root,
+        limits: facts.enforcement.to_string(),
+        restored,
+        forgotten,
+    }
+}

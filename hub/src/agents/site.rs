@@ -1,0 +1,202 @@
+//! What partners can reach under one version of the configuration: the hub's public address, and
+//! its agents.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use lazaret_image::{Digest, Image};
+use lazaret_runtime::Tier;
+use url::Url;
+
+use super::{Agent, Loader, outbound_client, spec};
+use crate::config::{Config, VerifierConfig};
+use crate::hub::Hub;
+use crate::providers::{KeySet, Providers, Written};
+use crate::refusal::{Kind, Refusal, Result};
+use crate::resolver::{Fetcher, Resolver};
+use crate::text;
+
+const LOADED_AT_ONCE: usize = 4;
+
+#[derive(Debug)]
+pub(crate) struct Site {
+    pub(crate) config: Arc<Config>,
+    pub(crate) loaded: SystemTime,
+    /// The listener's real address.
+    pub(crate) bound: SocketAddr,
+    /// The public URL, with no slash at its end.
+    pub(crate) url: String,
+    /// `localhost` in place of a loopback address, which people type interchangeably.
+    alias: Option<String>,
+    /// The guarded client for URLs that callers give.
+    pub(crate) untrusted: lazaret_net::Client,
+    /// And for those that the operator wrote.
+    pub(crate) written: lazaret_net::Client,
+    pub(crate) resolver: Resolver,
+    pub(crate) providers: Arc<Providers>,
+    /// The keys of each of the configuration's verifiers.
+    pub(crate) verifier_keys: BTreeMap<String, KeySet>,
+    /// Set if the hub runs in a TEE.
+    pub(crate) prover: Option<crate::mutual::HubProver>,
+    /// Each with the fingerprint of what it was loaded from.
+    agents: BTreeMap<String, (Arc<Agent>, u64)>,
+}
+
+impl Site {
+    /// Loads every agent, except those that `before` has unchanged: they keep their sandboxes.
+    pub(crate) async fn load(
+        hub: &Hub,
+        config: Config,
+        bound: SocketAddr,
+        before: Option<&Self>,
+    ) -> Result<Self> {
+        let url = config.url(bound)?;
+        let alias = config.url(format!("localhost:{}", bound.port())).ok();
+        let alias = alias.filter(|_| config.public_url.is_none() && bound.ip().is_loopback());
+        let untrusted = outbound_client(&config, &config.allow_private_untrusted)?;
+        let fetcher = Fetcher { client: untrusted.clone(), setting: "allow_private_untrusted" };
+        let written = Fetcher {
+            client: outbound_client(&config, &config.allow_private)?,
+            setting: "allow_private",
+        };
+        let providers = Arc::new(Providers::load(&config, &url, &written, &fetcher)?);
+        let keys_of = |(name, verifier): (&String, &VerifierConfig)| {
+            let (setting, keys) = (&["verifiers", name, "keys"], Some(verifier.keys.as_str()));
+            let place = Written {
+                setting,
+                keys,
+                issuer: &verifier.issuer,
+                read: lazaret_identity::JwkSet::read,
+            };
+            Ok((name.clone(), KeySet::load(&config, &place, [&written, &fetcher])?))
+        };
+        let verifier_keys = config.verifiers.iter().map(keys_of).collect::<Result<_>>()?;
+        let (did_cache, status_cache) = (config.did_cache.0, config.status_cache.0);
+        let resolver =
+            Resolver::new(fetcher, did_cache, status_cache, before.map(|site| &site.resolver));
+        let loader = Loader::new(hub, &config, true)?;
+        let loading = config.agents.keys().map(async |name| {
+            // Held until the agent holds it too.
+            let image = spec::base_image(config.agent(name)?, &loader).await;
+            let image = image.map_err(|refusal| Refusal {
+                message: config.source.mistake(&["agents", name, "image"], &refusal).message,
+                ..refusal
+            })?;
+            let digest = image.as_ref().map(Image::digest);
+            let fingerprint = tokio::task::block_in_place(|| fingerprint(&config, name, digest));
+            let agent = match before.and_then(|site| site.agents.get(name)) {
+                Some((agent, old)) if *old == fingerprint => agent.clone(),
+                _ => loader.load(name).await?,
+            };
+            Ok((name.clone(), (agent, fingerprint)))
+        });
+        let loading: Vec<_> = loading.collect();
+        let agents: Result<_> = stream::iter(loading).buffered(LOADED_AT_ONCE).try_collect().await;
+        Ok(Self {
+            agents: agents?,
+            config: Arc::new(config),
+            loaded: SystemTime::now(),
+            bound,
+            url,
+            alias,
+            untrusted,
+            written: written.client,
+            resolver,
+            providers,
+            verifier_keys,
+            prover: None,
+        })
+    }
+
+    pub(crate) fn agents(&self) -> impl Iterator<Item = &Arc<Agent>> {
+        self.agents.values().map(|(agent, _)| agent)
+    }
+
+    pub(crate) fn agent(&self, name: &str) -> Result<&Arc<Agent>> {
+        self.agents.get(name).map(|(agent, _)| agent).ok_or_else(|| {
+            Kind::NotFound
+                .refuse("unknown_agent", format!("there is no agent {}", text::quote(name)))
+        })
+    }
+
+    /// The hub's `did:web`, where its public URL can have one.
+    pub(crate) fn web_did(&self) -> Option<lazaret_identity::Did> {
+        lazaret_identity::Did::web(self.url.strip_prefix("https://")?).ok()
+    }
+
+    /// The slash at the end keeps the JS SDK from dropping the last segment.
+    pub(crate) fn agent_url(&self, name: &str) -> String {
+        format!("{}/agents/{name}/", self.url)
+    }
+
+    /// The `host:port` for gRPC. A proxy may not carry it, so there the operator must say.
+    pub(super) fn grpc_address(&self) -> Option<String> {
+        let url = Url::parse(&self.url)
+            .ok()
+            .filter(|_| !self.config.behind_proxy && self.prefix().is_empty());
+        let own = || {
+            Some(format!(
+                "{}:{}",
+                url.as_ref()?.host_str()?,
+                url.as_ref()?.port_or_known_default()?
+            ))
+        };
+        self.config.grpc_address.clone().or_else(own)
+    }
+
+    /// The URL that a signature must cover. The request's `Host` only chooses among the hub's own
+    /// addresses, so a request signed for another server never verifies here.
+    pub(crate) fn target(&self, host: Option<&str>, path_and_query: &str) -> String {
+        let named = |url: &&String| url.split_once("://").map(|(_, authority)| authority) == host;
+        format!("{}{path_and_query}", self.alias.as_ref().filter(named).unwrap_or(&self.url))
+    }
+
+    /// The path of the public URL, which a proxy in front may or may not strip.
+    pub(crate) fn prefix(&self) -> &str {
+        self.config.public_url.as_ref().map_or("", |url| url.path().trim_end_matches('/'))
+    }
+}
+
+/// Changes whenever something that the agent was loaded from does.
+fn fingerprint(config: &Config, name: &str, image: Option<Digest>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    let written = config.source.table(&["agents", name]);
+    format!("{written:?} {:?} {:?}", config.allow_private, config.tls).hash(&mut hasher);
+    let speaks_as = config.agents.get(name).filter(|agent| agent.is_anp());
+    speaks_as.map(|_| &config.public_url).hash(&mut hasher);
+    let demanded = config.agents.get(name).and_then(|agent| agent.must_attest.as_ref());
+    let policy = demanded.and_then(|name| config.policy(name).ok());
+    policy.map(|policy| (policy.digest(), config.attestation_lifetime.0)).hash(&mut hasher);
+    image.hash(&mut hasher);
+    let agent = config.agents.get(name);
+    let (tier, programs) = match agent.map(|agent| agent.tier) {
+        Some(Tier::Microvm) => {
+            let microvm = config.microvm();
+            (format!("{microvm:?}"), vec![microvm.kernel, microvm.program, microvm.jailer])
+        }
+        Some(Tier::Gvisor) => (format!("{:?}", config.gvisor()), vec![config.gvisor().program]),
+        _ => Default::default(),
+    };
+    tier.hash(&mut hasher);
+    let files = agent.and_then(|agent| agent.files.as_ref());
+    let setup_files = agent.and_then(|agent| agent.setup.as_ref()?.files.as_ref());
+    let roots = config.ca_files.iter().chain(files).chain(setup_files);
+    for root in roots.chain(programs.iter().flatten()) {
+        let copied = |entry: &walkdir::DirEntry| {
+            ![".git", ".lazaret"].iter().any(|name| entry.file_name() == *name)
+                && entry.path() != config.source.path()
+        };
+        let entries = walkdir::WalkDir::new(config.resolve(root)).sort_by_file_name().into_iter();
+        for entry in entries.filter_entry(copied).flatten() {
+            let file = entry.metadata().ok().filter(|file| !file.is_dir());
+            (entry.path(), file.map(|file| (file.len(), file.ctime(), file.ctime_nsec())))
+                .hash(&mut hasher);
+        }
+    }
+    hasher.finish()
+}

@@ -1,0 +1,171 @@
+//! The command line. Results go to standard output and all else to standard error. The exit
+//! status is 0 for success, 1 for a refusal or a failed check, and 2 for a wrong call or file.
+
+mod attest;
+mod call;
+mod collateral;
+mod credential;
+mod demo;
+mod discover;
+mod doctor;
+mod image;
+mod key;
+mod log;
+mod measure;
+mod operate;
+mod output;
+mod partners;
+mod sandbox;
+mod setup;
+mod transcript;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+use tracing::Level;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use output::Output;
+
+use crate::refusal::{Kind, Result};
+
+/// Admits other companies' agents, and runs agent code that it does not trust.
+#[derive(Debug, Parser)]
+#[command(name = "lazaret", version, after_help = "New here? Run `lazaret demo`.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Show the whole story on a real hub in a temporary folder
+    Demo,
+    /// Write a configuration and example agents
+    Init {
+        /// The folder to write them in
+        dir: PathBuf,
+    },
+    /// Serve the agents of a configuration
+    Serve(ConfigFile),
+    /// Have a serving hub read its configuration, agents' files and certificates again
+    Reload(ConfigFile),
+    /// Run one task with the agent's real sandbox and rules, and show its errors and denials
+    Run(operate::Run),
+    /// Try each tier for real, and say how to fix what fails
+    Doctor(doctor::Doctor),
+    /// Pull, load, list and prune images, and prepare the kernel for microVMs
+    #[command(subcommand)]
+    Image(image::Image),
+    /// List, enter, pause, fork, roll back and archive sandboxes
+    #[command(subcommand)]
+    Sandbox(sandbox::Sandbox),
+    /// Make a partner's identity
+    #[command(subcommand)]
+    Id(setup::Id),
+    /// Admit, list and revoke partners
+    #[command(subcommand)]
+    Partner(partners::Partner),
+    /// Trust, list and revoke partners' own issuers of credentials
+    #[command(subcommand)]
+    Issuer(partners::Issuer),
+    /// Issue, inspect, verify and revoke credentials
+    #[command(subcommand)]
+    Credential(credential::Credential),
+    /// Keep the list in which an issuer revokes its credentials
+    #[command(subcommand)]
+    StatusList(credential::StatusListCommand),
+    /// Print a bearer token for stock A2A clients
+    Token(call::Token),
+    /// Send a task to an agent and stream the answer
+    Call(call::Call),
+    /// Run a local proxy that signs and attests for any A2A client
+    Connect(call::Connect),
+    /// List a domain's ANP and A2A agents, and how far each is verified
+    Discover(discover::Discover),
+    /// List, rotate and withdraw the hub's keys
+    #[command(subcommand)]
+    Key(key::Key),
+    /// Store secrets for the broker
+    #[command(subcommand)]
+    Secret(operate::Secret),
+    /// Collect and verify attestation evidence
+    #[command(subcommand)]
+    Attest(attest::Attest),
+    /// List, fetch, export and import the vendors' collateral
+    #[command(subcommand)]
+    Collateral(collateral::Collateral),
+    /// Export and verify the provenance log
+    #[command(subcommand)]
+    Log(log::Log),
+    /// List the partners' routes and A2A's methods, for tests
+    #[command(hide = true)]
+    Routes,
+    /// Time admission against one signature check, for the benchmarks
+    #[command(hide = true)]
+    MeasureAdmission(measure::Measure),
+}
+
+#[derive(Debug, Args)]
+struct ConfigFile {
+    /// The hub's configuration
+    #[arg(long, value_name = "FILE", default_value = "lazaret.toml")]
+    config: PathBuf,
+}
+
+pub(crate) async fn main() -> ExitCode {
+    let Cli { command, json } = Cli::parse();
+    let flush = start_tracing(matches!(command, Command::Serve(_) | Command::Connect(_)));
+    let outcome = run(command, Output { json }).await;
+    drop(flush);
+    let Err(refusal) = outcome else { return ExitCode::SUCCESS };
+    output::note(format!("error[{}]: {refusal}", refusal.code));
+    ExitCode::from(if refusal.kind == Kind::Usage { 2 } else { 1 })
+}
+
+async fn run(command: Command, output: Output) -> Result<()> {
+    match command {
+        Command::Demo => demo::run(output).await,
+        Command::Init { dir } => setup::init(&dir, output),
+        Command::Serve(file) => operate::serve(&file.config, output).await,
+        Command::Reload(file) => operate::reload(&file, output).await,
+        Command::Connect(command) => command.run(output).await,
+        Command::Routes => output::json(&crate::protocols::inventory()),
+        Command::Run(command) => command.run(output).await,
+        Command::Doctor(command) => command.run(output).await,
+        Command::Image(command) => command.run(output).await,
+        Command::Sandbox(command) => command.run(output).await,
+        Command::Id(command) => command.run(output),
+        Command::Partner(command) => command.run(output).await,
+        Command::Issuer(command) => command.run(output).await,
+        Command::Credential(command) => command.run(output).await,
+        Command::StatusList(command) => command.run(output),
+        Command::MeasureAdmission(command) => command.run().await,
+        Command::Token(command) => command.run(output).await,
+        Command::Call(command) => command.run(output).await,
+        Command::Discover(command) => command.run(output).await,
+        Command::Key(command) => command.run(output).await,
+        Command::Secret(command) => command.run(output).await,
+        Command::Attest(command) => command.run(output),
+        Command::Collateral(command) => command.run(output).await,
+        Command::Log(command) => command.run(output).await,
+    }
+}
+
+/// Only Lazaret's own crates are heard: a library could print a header or a statement's values.
+fn start_tracing(serving: bool) -> WorkerGuard {
+    // A thread of its own writes, so that a slow terminal or pipe cannot stall the hub.
+    let (writer, flush) =
+        NonBlockingBuilder::default().buffered_lines_limit(1024).finish(std::io::stderr());
+    let targets =
+        Targets::new().with_target("lazaret", if serving { Level::INFO } else { Level::WARN });
+    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(writer);
+    tracing_subscriber::registry().with(lines).with(targets).init();
+    flush
+}

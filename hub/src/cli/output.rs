@@ -1,0 +1,80 @@
+//! Writes to the terminal. Nothing that a partner or an agent wrote can act on it.
+
+use std::fmt::Display;
+use std::io::{ErrorKind, IsTerminal, Write};
+
+use serde::Serialize;
+
+use crate::refusal::{Kind, Refusal, Result};
+use crate::text::harmless;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Output {
+    pub(super) json: bool,
+}
+
+impl Output {
+    /// Says on one line that a server is ready. One whose standard output is gone can still serve.
+    pub(super) fn ready(self, value: &serde_json::Value, text: impl Display) {
+        let _ =
+            if self.json { raw(format!("{value}\n").as_bytes()) } else { self.result(value, text) };
+    }
+
+    /// Prints a result: `value` with `--json`, and `text` without.
+    pub(super) fn result(self, value: &impl Serialize, text: impl Display) -> Result<()> {
+        if self.json {
+            return json(value);
+        }
+        raw(format!("{}\n", harmless(&text.to_string())).as_bytes())
+    }
+}
+
+pub(super) fn json(value: &impl Serialize) -> Result<()> {
+    let text = serde_json::to_string_pretty(value).map_err(Refusal::internal)?;
+    content(format!("{text}\n").as_bytes())
+}
+
+/// Prints somebody's data: unchanged into a pipe or a file, and made harmless on a terminal.
+pub(super) fn content(bytes: &[u8]) -> Result<()> {
+    if std::io::stdout().is_terminal() {
+        return raw(harmless(&String::from_utf8_lossy(bytes)).as_bytes());
+    }
+    raw(bytes)
+}
+
+pub(super) fn raw(bytes: &[u8]) -> Result<()> {
+    let mut stdout = std::io::stdout().lock();
+    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
+        // A reader such as `head` has seen all that it wants.
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Kind::Failed.refuse("cannot_write", format!("cannot write the result: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Prints a line that is not the result.
+pub(super) fn note(text: impl Display) {
+    aside(&format!("{text}\n"));
+}
+
+pub(super) fn aside(text: &str) {
+    // There is nowhere left to report that standard error has failed.
+    let _ = std::io::stderr().write_all(harmless(text).as_bytes());
+}
+
+/// Rows as lines, with the columns aligned.
+pub(super) fn table<const N: usize>(rows: &[[String; N]]) -> String {
+    let cell = |text: &str| harmless(text).replace(['\n', '\t'], " ");
+    let rows: Vec<_> = rows.iter().map(|row| row.each_ref().map(|text| cell(text))).collect();
+    let width = |column| {
+        rows.iter().filter_map(|row| row.get(column)).map(|c: &String| c.chars().count()).max()
+    };
+    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or_default());
+    let line = |row: &[String; N]| {
+        let cells: String =
+            row.iter().zip(widths).map(|(text, width)| format!("{text:width$}  ")).collect();
+        cells.trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,196 @@
+//! `partner` and `issuer`: whom the operator admits, and on what terms.
+
+use chrono::{DateTime, SecondsFormat, Utc};
+use clap::{Args, Subcommand};
+use http::Method;
+use lazaret_identity::Did;
+use serde_json::{Value, json};
+
+use super::ConfigFile;
+use super::output::{self, Output};
+use crate::admission::{Admit, Terms};
+use crate::config::{Quota, Span};
+use crate::refusal::Result;
+use crate::store;
+
+#[derive(Debug, Subcommand)]
+pub(super) enum Partner {
+    /// Set a partner's terms, and print a credential to send to it
+    ///
+    /// Admitting a partner again replaces its agents and expiry, and keeps whatever else is not
+    /// given. Its earlier credentials keep working, but only within the new terms.
+    #[command(override_usage = "lazaret partner admit <DID> --agent <NAME>... [OPTIONS]")]
+    Admit {
+        /// The partner's DID, from its `lazaret id new`
+        did: Did,
+        #[command(flatten)]
+        terms: TermArgs,
+        /// How long it is admitted for
+        #[arg(long, value_name = "DURATION", default_value = "30d")]
+        expires: Span,
+        /// How many times its credential may be passed on [default: 0]
+        #[arg(long, value_name = "N")]
+        depth: Option<u8>,
+        /// How many tasks this credential, and all that are delegated from it, may ever start
+        #[arg(long, value_name = "TASKS")]
+        budget: Option<u32>,
+    },
+    /// List the partners
+    List(ConfigFile),
+    /// End a partner's credentials, tokens, streams and running tasks, and those of its delegates
+    Revoke(Revoke),
+}
+
+#[derive(Debug, Subcommand)]
+pub(super) enum Issuer {
+    /// Admit whoever holds a credential from this issuer, within these terms
+    ///
+    /// Trusting an issuer again replaces its agents and expiry, and keeps whatever else is not
+    /// given. Credentials that date from before it was revoked stay revoked.
+    #[command(override_usage = "lazaret issuer trust <DID> --agent <NAME>... [OPTIONS]")]
+    Trust {
+        /// The issuer's DID, such as did:web:example.com
+        did: Did,
+        #[command(flatten)]
+        terms: TermArgs,
+        /// How long it is trusted for
+        #[arg(long, value_name = "DURATION", default_value = "365d")]
+        expires: Span,
+        /// How many times its credentials may be passed on, if they say so [default: 7]
+        #[arg(long, value_name = "N")]
+        depth: Option<u8>,
+    },
+    /// List the trusted issuers
+    List(ConfigFile),
+    /// End the credentials, tokens, streams and running tasks of all that an issuer vouched for
+    Revoke(Revoke),
+}
+
+#[derive(Debug, Args)]
+pub(super) struct TermArgs {
+    /// An agent that may be called
+    #[arg(long = "agent", value_name = "NAME", required = true, num_args = 1..)]
+    agents: Vec<String>,
+    /// A name to know it by
+    #[arg(long)]
+    name: Option<String>,
+    /// A policy under [attestation] that its callers must satisfy, beside any agent's own
+    #[arg(long, value_name = "POLICY")]
+    attestation: Option<String>,
+    /// Drop the policy that it has
+    #[arg(long, conflicts_with = "attestation")]
+    no_attestation: bool,
+    /// How many tasks its callers may start between them, such as 1000/d or 20/15m
+    #[arg(long, value_name = "TASKS/PERIOD")]
+    quota: Option<Quota>,
+    /// Drop the quota that it has
+    #[arg(long, conflicts_with = "quota")]
+    no_quota: bool,
+    #[command(flatten)]
+    hub: ConfigFile,
+}
+
+#[derive(Debug, Args)]
+pub(super) struct Revoke {
+    /// Its DID
+    did: Did,
+    #[command(flatten)]
+    hub: ConfigFile,
+}
+
+impl TermArgs {
+    fn of(self, did: Did, expires: Span, depth: Option<u8>) -> (Terms, ConfigFile) {
+        let Self { agents, name, attestation, no_attestation, quota, no_quota, hub } = self;
+        let (drop_attestation, drop_quota, expires_in) =
+            (no_attestation, no_quota, expires.0.as_secs());
+        (
+            Terms {
+                did,
+                name,
+                agents,
+                attestation,
+                drop_attestation,
+                quota,
+                drop_quota,
+                depth,
+                expires_in,
+            },
+            hub,
+        )
+    }
+}
+
+impl Partner {
+    pub(super) async fn run(self, output: Output) -> Result<()> {
+        match self {
+            Self::Admit { did, terms, expires, depth, budget } => {
+                let (terms, hub) = terms.of(did, expires, depth);
+                let body = json!(Admit { terms, budget }).to_string();
+                output::json(&hub.ask::<Value>(Method::POST, &["partners"], body).await?)
+            }
+            Self::List(hub) => list(&hub, "partners", "admitted", output).await,
+            Self::Revoke(revoke) => revoke.run("partners", output).await,
+        }
+    }
+}
+
+impl Issuer {
+    pub(super) async fn run(self, output: Output) -> Result<()> {
+        match self {
+            Self::Trust { did, terms, expires, depth } => {
+                let (terms, hub) = terms.of(did, expires, depth);
+                let issuer: store::Partner =
+                    hub.ask(Method::POST, &["issuers"], json!(terms).to_string()).await?;
+                let (did, agents, until) =
+                    (&issuer.did, issuer.agents.join(", "), time(issuer.expires));
+                output.result(&issuer, format!("{did} may grant {agents} until {until}"))
+            }
+            Self::List(hub) => list(&hub, "issuers", "trusted", output).await,
+            Self::Revoke(revoke) => revoke.run("issuers", output).await,
+        }
+    }
+}
+
+impl Revoke {
+    async fn run(self, kind: &str, output: Output) -> Result<()> {
+        let answer: Value =
+            self.hub.ask(Method::POST, &[kind, "revoke"], json!(self.did).to_string()).await?;
+        output.result(&answer, format!("revoked {}", self.did))
+    }
+}
+
+pub(super) fn time(at: DateTime<Utc>) -> String {
+    at.to_rfc3339_opts(SecondsFormat::Secs, true)
+}
+
+pub(super) fn status(revoked: Option<DateTime<Utc>>, expires: DateTime<Utc>, good: &str) -> String {
+    match revoked {
+        Some(_) => "revoked".into(),
+        None if expires <= Utc::now() => "expired".into(),
+        None => good.into(),
+    }
+}
+
+async fn list(hub: &ConfigFile, kind: &str, good: &str, output: Output) -> Result<()> {
+    let all: Vec<store::Partner> = hub.ask(Method::GET, &[kind], "").await?;
+    let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".into());
+    let row = |one: &store::Partner| {
+        let store::Partner {
+            did, name, agents, attestation, quota, depth, expires, revoked, ..
+        } = one.clone();
+        let (status, quota) = (status(revoked, expires, good), or_dash(quota.map(String::from)));
+        [
+            did,
+            or_dash(name),
+            status,
+            time(expires),
+            or_dash(attestation),
+            quota,
+            depth.to_string(),
+            agents.join(","),
+        ]
+    };
+    let header = ["DID", "NAME", "STATUS", "EXPIRES", "ATTESTATION", "QUOTA", "DEPTH", "AGENTS"];
+    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(all.iter().map(row)).collect();
+    output.result(&all, output::table(&rows))
+}

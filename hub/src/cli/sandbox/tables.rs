@@ -1,0 +1,81 @@
+//! Sandboxes, checkpoints and usage as tables.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::agents::{Checkpoint, Listed};
+use crate::cli::output;
+use crate::cli::partners::time;
+use crate::store::TaskUsage;
+
+/// Enough of a name to tell sandboxes apart.
+const SHOWN: usize = 12;
+
+pub(super) fn size(bytes: u64) -> String {
+    let unit = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")].into_iter();
+    unit.into_iter().find(|(unit, _)| bytes >= *unit).map_or_else(
+        || format!("{bytes} B"),
+        |(unit, name)| format!("{:.1} {name}", bytes as f64 / unit as f64),
+    )
+}
+
+fn span(micros: u64) -> String {
+    format!("{:.3} s", Duration::from_micros(micros).as_secs_f64())
+}
+
+fn or_dash(text: Option<String>) -> String {
+    text.unwrap_or_else(|| "-".into())
+}
+
+fn holds(memory: bool) -> String {
+    if memory { "memory" } else { "workspace" }.into()
+}
+
+fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    output::table(&[header.map(String::from)].into_iter().chain(rows).collect::<Vec<_>>())
+}
+
+pub(super) fn sandboxes(all: &[Listed]) -> String {
+    let row = |one: &Listed| {
+        [
+            one.name.chars().take(SHOWN).collect(),
+            one.agent.clone(),
+            json!(one.state).as_str().unwrap_or_default().into(),
+            one.tier.clone(),
+            or_dash((one.kind != "command").then(|| holds(one.saves_memory))),
+            one.tasks.len().to_string(),
+            or_dash((one.checkpoints > 0).then(|| size(one.saved))),
+            one.partner.clone().unwrap_or_else(|| one.kind.clone()),
+            or_dash(one.context.clone()),
+        ]
+    };
+    let header = ["NAME", "AGENT", "STATE", "TIER", "SAVES", "TASKS", "ON DISK", "FOR", "CONTEXT"];
+    table(header, all.iter().map(row))
+}
+
+pub(super) fn checkpoints(all: &[Checkpoint]) -> String {
+    let row = |one: &Checkpoint| {
+        let by = if one.pinned { "operator" } else { "hub" };
+        [one.number.to_string(), time(one.created), holds(one.memory), size(one.size), by.into()]
+    };
+    table(["NUMBER", "MADE", "HOLDS", "SIZE", "KEPT BY"], all.iter().map(row))
+}
+
+pub(super) fn usage(all: &[TaskUsage]) -> String {
+    let row = |TaskUsage { task, agent, state, usage, .. }: &TaskUsage| {
+        [
+            task.clone(),
+            agent.clone(),
+            state.trim_start_matches("TASK_STATE_").to_lowercase(),
+            span(usage.wall_us),
+            or_dash(usage.cpu_us.map(span)),
+            or_dash(usage.peak_memory.map(size)),
+            or_dash(usage.read.map(size)),
+            or_dash(usage.written.map(size)),
+            if usage.shared { "its shared sandbox" } else { "the task" }.into(),
+        ]
+    };
+    let header = ["TASK", "AGENT", "STATE", "TIME", "CPU", "PEAK", "READ", "WRITTEN", "USED BY"];
+    table(header, all.iter().map(row))
+}

@@ -1,0 +1,233 @@
+//! What `run` and `call` share: making the message, and showing the task as it streams.
+
+use std::collections::HashMap;
+use std::io::{IsTerminal, Read, Write};
+use std::path::{Component, Path, PathBuf};
+
+use a2a::{Message, Part, PartContent, Role, StreamResponse, Task, TaskState};
+use clap::Args;
+
+use super::output::{self, Output, note};
+use crate::refusal::{Kind, Refusal, Result};
+use crate::tasks::{PROVENANCE_EXTENSION, STDOUT};
+use crate::text;
+
+#[derive(Debug, Args)]
+pub(super) struct TaskArgs {
+    /// The message, or `-` to read it from standard input
+    text: String,
+    /// A file to send with it
+    #[arg(long = "file", value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// A folder in which to save the files that come back
+    #[arg(long, value_name = "DIR")]
+    output: Option<PathBuf>,
+}
+
+impl TaskArgs {
+    pub(super) fn message(&self) -> Result<Message> {
+        let mut parts = vec![Part::text(match self.text.as_str() {
+            "-" => {
+                let (stdin, mut bytes) = (Path::new("standard input"), Vec::new());
+                std::io::stdin()
+                    .read_to_end(&mut bytes)
+                    .map_err(|error| Refusal::file(stdin, error))?;
+                text::decode(bytes)
+                    .ok_or_else(|| Refusal::file(stdin, "it is not text; use --file"))?
+            }
+            text => text.into(),
+        })];
+        for path in &self.files {
+            let part = Part::raw(std::fs::read(path).map_err(|error| Refusal::file(path, error))?);
+            let media_type = mime_guess::from_path(path).first_or_octet_stream();
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            parts.push(part.with_filename(name).with_media_type(media_type.as_ref()));
+        }
+        Ok(Message::new(Role::User, parts))
+    }
+}
+
+/// A task, put together from its events.
+pub(super) struct Transcript<'a> {
+    output: Output,
+    folder: Option<&'a Path>,
+    task: Option<Task>,
+    /// An agent may answer with a message and no task.
+    reply: Option<Message>,
+    /// How many bytes of each artifact have been printed.
+    printed: HashMap<String, usize>,
+    mid_line: bool,
+}
+
+/// What is printed of an artifact: its text and data, and standard output even when it is binary.
+fn printable(id: &str, parts: &[Part]) -> Vec<u8> {
+    let bytes = parts.iter().map(|part| match &part.content {
+        PartContent::Text(text) => text.as_bytes().into(),
+        PartContent::Data(value) => format!("{value}\n").into(),
+        PartContent::Url(url) => format!("{url}\n").into(),
+        PartContent::Raw(bytes) if id == STDOUT => bytes.clone(),
+        PartContent::Raw(_) => Vec::new(),
+    });
+    bytes.collect::<Vec<_>>().concat()
+}
+
+impl<'a> Transcript<'a> {
+    pub(super) fn new(args: &'a TaskArgs, output: Output) -> Self {
+        Self {
+            output,
+            folder: args.output.as_deref(),
+            task: None,
+            reply: None,
+            printed: HashMap::new(),
+            mid_line: false,
+        }
+    }
+
+    pub(super) fn task_id(&self) -> Option<&str> {
+        self.task.as_ref().map(|task| task.id.as_str())
+    }
+
+    pub(super) fn needs_input(&self) -> bool {
+        self.task.as_ref().is_some_and(|task| task.status.state == TaskState::InputRequired)
+    }
+
+    /// Takes an event. A snapshot of a task that was already being followed repeats nothing.
+    pub(super) fn add(&mut self, event: StreamResponse) -> Result<()> {
+        match (event, &mut self.task) {
+            (StreamResponse::Task(task), _) => {
+                task.artifacts.iter().flatten().try_for_each(|artifact| {
+                    self.print(&artifact.artifact_id, &artifact.parts, false)
+                })?;
+                self.task = Some(task);
+            }
+            (StreamResponse::Message(message), _) => self.reply = Some(message),
+            (StreamResponse::StatusUpdate(update), Some(task)) => task.status = update.status,
+            (StreamResponse::ArtifactUpdate(update), Some(task)) => {
+                let (chunk, append) = (update.artifact, update.append == Some(true));
+                let artifacts = task.artifacts.get_or_insert_default();
+                match artifacts.iter_mut().find(|known| known.artifact_id == chunk.artifact_id) {
+                    Some(known) if append => known.parts.extend(chunk.parts.iter().cloned()),
+                    Some(known) => *known = chunk.clone(),
+                    None => artifacts.push(chunk.clone()),
+                }
+                // Standard output is replaced only by more of itself. Anything else starts again.
+                if !append && chunk.artifact_id != STDOUT {
+                    self.printed.remove(&chunk.artifact_id);
+                }
+                self.print(&chunk.artifact_id, &chunk.parts, append)?;
+            }
+            _ => {
+                return Err(
+                    Kind::Failed.refuse("invalid_reply", "the stream did not start with a task")
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn print(&mut self, id: &str, parts: &[Part], append: bool) -> Result<()> {
+        let (bytes, printed) = (printable(id, parts), self.printed.entry(id.into()).or_default());
+        let new = bytes.get(if append { 0 } else { *printed }..).unwrap_or_default();
+        if self.output.json || new.is_empty() {
+            return Ok(());
+        }
+        *printed += new.len();
+        self.mid_line = !new.ends_with(b"\n");
+        output::content(new)
+    }
+
+    /// Prints the agent's last words, saves the files, and fails if the task did.
+    pub(super) fn finish(mut self) -> Result<()> {
+        let (task, reply) = (self.task.take(), self.reply.take());
+        let status = task.as_ref().map(|task| &task.status);
+        let spoken = status
+            .filter(|status| !status.state.is_terminal() || status.state == TaskState::Completed);
+        let said = reply.as_ref().or(spoken.and_then(|status| status.message.as_ref()));
+        if let Some(said) = said {
+            let gap = self.mid_line.then(|| Part::text("\n"));
+            self.print(
+                "",
+                &gap.into_iter().chain(said.parts.iter().cloned()).collect::<Vec<_>>(),
+                true,
+            )?;
+        }
+        if self.mid_line && std::io::stdout().is_terminal() {
+            output::raw(b"\n")?;
+        }
+        match (&task, &reply) {
+            (None, None) => {
+                return Err(Kind::Failed.refuse("invalid_reply", "the hub sent no task"));
+            }
+            _ if !self.output.json => {}
+            (Some(task), _) => output::json(task)?,
+            (None, reply) => output::json(reply)?,
+        }
+        let artifacts = task.iter().flat_map(|task| task.artifacts.iter().flatten());
+        let files = artifacts
+            .filter(|artifact| artifact.artifact_id != STDOUT)
+            .flat_map(|artifact| &artifact.parts);
+        for part in files.chain(said.iter().flat_map(|said| &said.parts)) {
+            let PartContent::Raw(bytes) = &part.content else { continue };
+            let name = part.filename.as_deref().unwrap_or("file");
+            match self.folder {
+                Some(folder) => note(format!("saved {}", save(folder, name, bytes)?.display())),
+                None if self.output.json => {}
+                None => note(format!(
+                    "received {} ({} bytes); `--output DIR` saves it",
+                    text::quote(name),
+                    bytes.len()
+                )),
+            }
+        }
+        task.as_ref().map_or(Ok(()), outcome)
+    }
+}
+
+fn outcome(task: &Task) -> Result<()> {
+    let message = task.status.message.as_ref();
+    let code =
+        message.and_then(|m| m.metadata.as_ref()?.get(PROVENANCE_EXTENSION)?.get("code")?.as_str());
+    let (id, cause) = (&task.id, message.and_then(Message::text).unwrap_or("no reason was given"));
+    match &task.status.state {
+        TaskState::Completed => Ok(()),
+        TaskState::InputRequired | TaskState::AuthRequired => {
+            note(format!("the task is waiting for you; `lazaret call --task {id}` answers it"));
+            Ok(())
+        }
+        state if state.is_terminal() => Err(Kind::Failed
+            .refuse(code.unwrap_or("task_failed").to_owned(), format!("{cause} (task {id})"))),
+        _ => {
+            Err(Kind::Failed
+                .refuse("stream_ended", format!("the stream ended before task {id} did")))
+        }
+    }
+}
+
+/// Saves under `folder` whatever the name says, and beside any file that is already there.
+fn save(folder: &Path, name: &str, bytes: &[u8]) -> Result<PathBuf> {
+    let name = text::harmless(name);
+    let plain = Path::new(&name).components().filter(|part| matches!(part, Component::Normal(_)));
+    let relative = Some(plain.collect::<PathBuf>()).filter(|path| path.file_name().is_some());
+    let wanted = folder.join(relative.unwrap_or_else(|| "file".into()));
+    let numbered = (1..).map(|number| wanted.with_added_extension(number.to_string()));
+    let free =
+        [wanted.clone()].into_iter().chain(numbered).find(|path| path.symlink_metadata().is_err());
+    let path = free.unwrap_or_default();
+    std::fs::create_dir_all(path.parent().unwrap_or(folder))
+        .and_then(|()| std::fs::File::create_new(&path)?.write_all(bytes))
+        .map_err(|error| Refusal::file(&path, error))?;
+    Ok(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_returned_file_cannot_leave_its_folder_or_replace_another() {
+        let folder = tempfile::tempdir().unwrap();
+        let saved = ["../../a.txt", "/a.txt", "b/c", ".."]
+            .map(|name| save(folder.path(), name, b"").unwrap());
+        assert_eq!(saved, ["a.txt", "a.txt.1", "b/c", "file"].map(|name| folder.path().join(name)));
+    }
+}

@@ -1,0 +1,83 @@
+//! An agent's `limits`.
+
+use std::num::{NonZeroU8, NonZeroU16};
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::{Size, Span};
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Limits {
+    timeout: Option<Span>,
+    memory: Option<Size>,
+    processes: Option<u32>,
+    disk: Option<Size>,
+    output: Option<Size>,
+    cpus: Option<NonZeroU8>,
+    /// In each second.
+    io: Option<Size>,
+    input: Option<Span>,
+    idle: Option<Span>,
+    age: Option<Span>,
+    sandboxes: Option<NonZeroU16>,
+    suspend: Option<Span>,
+    suspended: Option<u16>,
+    checkpoints: Option<NonZeroU16>,
+    saved: Option<Span>,
+}
+
+impl Limits {
+    pub(crate) fn resolve(&self) -> lazaret_runtime::Limits {
+        let mut limits = lazaret_runtime::Limits::default();
+        limits.timeout = self.timeout.map_or(limits.timeout, |span| span.0);
+        limits.memory = self.memory.map_or(limits.memory, |size| size.0);
+        limits.processes = self.processes.unwrap_or(limits.processes);
+        limits.disk = self.disk.map_or(limits.disk, |size| size.0);
+        limits.output = self.output.map_or(limits.output, |size| size.0);
+        limits.cpus = self.cpus.map(u8::from);
+        limits.io = self.io.map(|size| size.0);
+        limits
+    }
+
+    /// How long a task may wait for its caller.
+    pub(crate) fn input(&self) -> Duration {
+        self.input.map_or(Duration::from_hours(1), |span| span.0)
+    }
+
+    /// How long a shared sandbox is kept with no task.
+    pub(crate) fn idle(&self) -> Duration {
+        self.idle.map_or(Duration::from_mins(10), |span| span.0)
+    }
+
+    /// How long a sandbox takes messages at all.
+    pub(crate) fn age(&self) -> Duration {
+        self.age.map_or(Duration::from_hours(12), |span| span.0)
+    }
+
+    /// How many servers of one agent may be alive.
+    pub(crate) fn sandboxes(&self) -> usize {
+        self.sandboxes.map_or(32, u16::from).into()
+    }
+
+    /// How long all of a sandbox's tasks wait for input before its memory goes to disk.
+    pub(crate) fn suspend(&self) -> Duration {
+        self.suspend.map_or(Duration::from_secs(30), |span| span.0)
+    }
+
+    /// How many sandboxes of one agent may be on disk for that reason.
+    pub(crate) fn suspended(&self) -> usize {
+        self.suspended.unwrap_or(64).into()
+    }
+
+    /// How many checkpoints the operator may keep of one sandbox.
+    pub(crate) fn checkpoints(&self) -> usize {
+        self.checkpoints.map_or(8, u16::from).into()
+    }
+
+    /// How long what the operator has saved is kept unused.
+    pub(crate) fn saved(&self) -> Duration {
+        self.saved.map_or(Duration::from_hours(7 * 24), |span| span.0)
+    }
+}

@@ -1,0 +1,307 @@
+//! `lazaret.toml`. It is strict: nothing unknown or doubtful is passed over.
+
+mod agent;
+mod images;
+mod limits;
+mod provider;
+mod remote;
+mod source;
+mod tee;
+mod tiers;
+mod units;
+mod verifying;
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroU32;
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+
+use lazaret_attestation::Policy;
+use lazaret_net::PrivateDestination;
+use serde::Deserialize;
+use url::{Host, Url};
+
+pub(crate) use agent::{AgentConfig, SandboxPer};
+pub(crate) use images::{ImageSource, Setup, local_image};
+pub(crate) use limits::Limits;
+pub(crate) use provider::ProviderConfig;
+pub(crate) use remote::{RemoteCredential, Signer};
+pub(crate) use source::Source;
+pub(crate) use units::{Quota, Size, Span};
+pub(crate) use verifying::{CollateralConfig, VerifierConfig};
+
+use crate::refusal::{Kind, Refusal, Result};
+use crate::text;
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct Config {
+    pub(crate) listen: SocketAddr,
+    /// The address that partners use, where it is not `listen`.
+    pub(crate) public_url: Option<Url>,
+    pub(crate) tls: Option<Tls>,
+    /// The confidential VM that the hub itself runs in.
+    pub(crate) tee: Option<tee::Tee>,
+    /// A proxy in front ends TLS, so plain HTTP may be served off loopback.
+    pub(crate) behind_proxy: bool,
+    /// The `host:port` for gRPC, where it is not that of the public URL.
+    pub(crate) grpc_address: Option<String>,
+    pub(crate) allow_private: Vec<PrivateDestination>,
+    /// For URLs that come from a caller, and not from this file.
+    pub(crate) allow_private_untrusted: Vec<PrivateDestination>,
+    pub(crate) ca_files: Vec<PathBuf>,
+    pub(crate) token_lifetime: Span,
+    pub(crate) attestation_lifetime: Span,
+    /// How long a DID's document or a provider's keys are believed.
+    pub(crate) did_cache: Span,
+    /// How long an issuer's status list is.
+    pub(crate) status_cache: Span,
+    /// Accept the `DIDWba` header of old ANP clients, which binds no method, path or body.
+    pub(crate) anp_legacy_header: bool,
+    pub(crate) providers: BTreeMap<String, ProviderConfig>,
+    pub(crate) limits: HubLimits,
+    pub(crate) agents: BTreeMap<String, AgentConfig>,
+    attestation: BTreeMap<String, Policy>,
+    pub(crate) collateral: CollateralConfig,
+    /// The policies under which partners can be appraised for other relying parties.
+    pub(crate) appraise_for_others: Vec<String>,
+    pub(crate) verifiers: BTreeMap<String, VerifierConfig>,
+    microvm: tiers::MicrovmConfig,
+    gvisor: tiers::GvisorConfig,
+    registries: BTreeMap<String, images::RegistryConfig>,
+    images: images::ImageBounds,
+    #[serde(skip)]
+    pub(crate) source: Source,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tls {
+    pub(crate) certificate: PathBuf,
+    pub(crate) key: PathBuf,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct HubLimits {
+    /// The body of one request.
+    pub(crate) request: Size,
+    /// Tasks that have not ended, running or waiting.
+    pub(crate) tasks: NonZeroU32,
+    pub(crate) connections: NonZeroU32,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            listen: (Ipv4Addr::LOCALHOST, 7420).into(),
+            public_url: None,
+            tls: None,
+            tee: None,
+            behind_proxy: false,
+            allow_private: Vec::new(),
+            grpc_address: None,
+            allow_private_untrusted: Vec::new(),
+            ca_files: Vec::new(),
+            token_lifetime: Span(Duration::from_mins(15)),
+            attestation_lifetime: Span(Duration::from_mins(10)),
+            did_cache: Span(Duration::from_mins(5)),
+            status_cache: Span(Duration::from_mins(5)),
+            anp_legacy_header: false,
+            providers: BTreeMap::new(),
+            limits: HubLimits::default(),
+            agents: BTreeMap::new(),
+            attestation: BTreeMap::new(),
+            collateral: CollateralConfig::default(),
+            appraise_for_others: Vec::new(),
+            verifiers: BTreeMap::new(),
+            microvm: Default::default(),
+            gvisor: Default::default(),
+            registries: BTreeMap::new(),
+            images: Default::default(),
+            source: Source::default(),
+        }
+    }
+}
+
+impl Default for HubLimits {
+    fn default() -> Self {
+        let count = |n| NonZeroU32::new(n).unwrap_or(NonZeroU32::MIN);
+        Self { request: Size(16 << 20), tasks: count(1024), connections: count(16_384) }
+    }
+}
+
+pub(crate) const LONGEST_TOKEN: Duration = Duration::from_hours(24);
+const LARGEST_REQUEST: u64 = 128 << 20;
+/// The first segments of the hub's own routes, which a path prefix would be confused with.
+const ROUTES: &[&str] = &[
+    "agents",
+    "token",
+    "challenge",
+    "credential",
+    "status",
+    "verifier",
+    "healthz",
+    ".well-known",
+    "anp",
+    "acp",
+];
+
+/// The absolute path of a configuration file that exists.
+pub(crate) fn locate(path: &Path) -> Result<PathBuf> {
+    if !path.is_file() {
+        let path = path.display();
+        let advice = "`lazaret init DIR` writes one, and `--config` names another";
+        return Err(Kind::Usage.refuse("no_config", format!("there is no file {path}; {advice}")));
+    }
+    // The folder's links are resolved, and not the file's: state lies beside the name that was given.
+    let folder =
+        path.with_file_name(".").canonicalize().map_err(|error| Refusal::file(path, error))?;
+    Ok(folder.join(path.file_name().unwrap_or_default()))
+}
+
+/// Whether a URL's host is this machine, where plain HTTP is safe.
+pub(crate) fn is_loopback(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Domain(name)) => name == "localhost",
+        Some(Host::Ipv4(address)) => address.is_loopback(),
+        Some(Host::Ipv6(address)) => address.is_loopback(),
+        None => false,
+    }
+}
+
+const PLAIN_URL: &str = "it must be http:// or https://, with only a host, a port and a path";
+
+fn is_plain(url: &Url) -> bool {
+    let extras = url.query().is_some() || url.fragment().is_some() || url.authority().contains('@');
+    matches!(url.scheme(), "http" | "https") && !extras
+}
+
+impl Config {
+    pub(crate) fn load(path: &Path) -> Result<Self> {
+        let source = Source::read(&locate(path)?)?;
+        let config: Self = source.parse()?;
+        let mut config = Self { source, ..config };
+        config.agents.iter_mut().for_each(|(name, agent)| agent.name.clone_from(name));
+        config.check_address()?;
+        config.check_bounds()?;
+        config.check_verifying()?;
+        config.check_tiers()?;
+        config.check_registries()?;
+        config.agents.iter().try_for_each(|(name, agent)| agent.check(name, &config))?;
+        config.providers.iter().try_for_each(|(name, provider)| provider.check(name, &config))?;
+        Ok(config)
+    }
+
+    /// A path from the file: `~/` is the home folder, and a relative one starts beside the file.
+    pub(crate) fn resolve(&self, path: &Path) -> PathBuf {
+        let (mut resolved, rest) = match (path.strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => (home, rest),
+            _ => (self.source.path().with_file_name(""), path),
+        };
+        for part in rest.components() {
+            match part {
+                Component::CurDir => {}
+                Component::ParentDir => drop(resolved.pop()),
+                part => resolved.push(part),
+            }
+        }
+        resolved
+    }
+
+    /// The files that no sandbox may see, beside the state folder.
+    pub(crate) fn hidden(&self) -> Vec<PathBuf> {
+        let key = self.tls.iter().map(|tls| self.resolve(&tls.key));
+        key.chain([self.source.path().into()]).collect()
+    }
+
+    /// The public URL of a hub that listens at `bound`, with no slash at its end.
+    pub(crate) fn url(&self, bound: impl std::fmt::Display) -> Result<String> {
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        // Parsing drops a default port, as the caller's own URL library will.
+        let url = self.public_url.clone().map_or_else(|| format!("{scheme}://{bound}").parse(), Ok);
+        let url = url.map_err(|error| self.source.mistake(&["listen"], error))?;
+        Ok(url.as_str().trim_end_matches('/').into())
+    }
+
+    pub(crate) fn agent(&self, name: &str) -> Result<&AgentConfig> {
+        find(&self.agents, name, "unknown_agent", "agents")
+    }
+
+    pub(crate) fn policy(&self, name: &str) -> Result<&Policy> {
+        find(&self.attestation, name, "unknown_policy", "attestation")
+    }
+
+    pub(crate) fn policies(&self) -> impl Iterator<Item = (&String, &Policy)> {
+        self.attestation.iter()
+    }
+
+    fn check_address(&self) -> Result<()> {
+        let mistake = |key, message: &str| Err(self.source.mistake(&[key], message));
+        if !self.listen.ip().is_loopback() && self.tls.is_none() && !self.behind_proxy {
+            return mistake(
+                "listen",
+                "plain HTTP is served only on loopback; add `tls = { certificate = \"…\", \
+                 key = \"…\" }`, or `behind_proxy = true` if a proxy in front ends TLS",
+            );
+        }
+        let is_address =
+            |text: &String| text.parse::<http::uri::Authority>().is_ok_and(|a| a.port().is_some());
+        if !self.grpc_address.iter().all(is_address) {
+            return mistake("grpc_address", "write it as host:port");
+        }
+        let Some(url) = &self.public_url else {
+            if self.behind_proxy || self.listen.ip().is_unspecified() {
+                return mistake(
+                    "listen",
+                    "add `public_url`: cards and signatures need that address",
+                );
+            }
+            return Ok(());
+        };
+        if url.scheme() != "https" && !(url.scheme() == "http" && is_loopback(url)) {
+            return mistake("public_url", "it must start with https://, unless it is on loopback");
+        }
+        if !is_plain(url) {
+            return mistake("public_url", PLAIN_URL);
+        }
+        match url.path_segments().and_then(|mut segments| segments.next()) {
+            Some(first) if ROUTES.contains(&first) => {
+                mistake("public_url", &format!("its path cannot start with /{first}"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_bounds(&self) -> Result<()> {
+        let lifetimes = [
+            ("token_lifetime", self.token_lifetime),
+            ("attestation_lifetime", self.attestation_lifetime),
+            ("did_cache", self.did_cache),
+            ("status_cache", self.status_cache),
+        ];
+        for (key, Span(lifetime)) in lifetimes {
+            if !(Duration::from_secs(1)..=LONGEST_TOKEN).contains(&lifetime) {
+                return Err(self.source.mistake(&[key], "it must be from 1s to 24h"));
+            }
+        }
+        if self.limits.request.0 > LARGEST_REQUEST {
+            return Err(self.source.mistake(&["limits", "request"], "it can be 128MiB at most"));
+        }
+        Ok(())
+    }
+}
+
+fn find<'a, T>(
+    tables: &'a BTreeMap<String, T>,
+    name: &str,
+    code: &'static str,
+    section: &str,
+) -> Result<&'a T> {
+    tables.get(name).ok_or_else(|| {
+        let nearest = text::nearest(name, tables.keys().map(String::as_str));
+        let name = text::quote(name);
+        Kind::Usage.refuse(code, format!("no table under [{section}] is named {name}; {nearest}"))
+    })
+}

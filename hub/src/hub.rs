@@ -1,0 +1,114 @@
+//! Puts the hub's parts together over one state folder.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::Utc;
+use lazaret_runtime::Runtime;
+use tokio::sync::Mutex;
+use tokio::task::JoinSet;
+
+use crate::admission::Admission;
+use crate::agents::Residents;
+use crate::appraiser::Appraiser;
+use crate::log::Sequencer;
+use crate::refusal::Result;
+use crate::secrets::Secrets;
+use crate::state::{Folder, Keys, Lock, Vault};
+use crate::store::Store;
+use crate::tasks::Tasks;
+
+const HOUSEKEEPING: Duration = Duration::from_secs(30);
+
+/// Everything that does not depend on the configuration's content. So a partner can be revoked,
+/// and the log exported, while that file is broken.
+#[derive(Debug)]
+pub(crate) struct Hub {
+    pub(crate) config_path: PathBuf,
+    pub(crate) folder: Folder,
+    pub(crate) keys: Arc<Keys>,
+    pub(crate) store: Store,
+    pub(crate) secrets: Secrets,
+    pub(crate) log: Arc<Sequencer>,
+    pub(crate) appraiser: Arc<Appraiser>,
+    pub(crate) admission: Arc<Admission>,
+    pub(crate) tasks: Arc<Tasks>,
+    pub(crate) residents: Arc<Residents>,
+    runtime: Mutex<Option<Runtime>>,
+    _lock: Lock,
+}
+
+impl Hub {
+    /// Opens the state, and fails whatever tasks its last owner left that cannot go on.
+    pub(crate) async fn open(
+        config_path: PathBuf,
+        folder: Folder,
+        lock: Lock,
+        most_tasks: usize,
+    ) -> Result<Arc<Self>> {
+        let keys = Arc::new(Keys::open(&folder)?);
+        let vault = Arc::new(Vault::open(&folder)?);
+        let store = Store::open(&folder.database()).await?;
+        let log = Sequencer::open(store.clone(), keys.clone()).await?;
+        let secrets = Secrets { store: store.clone(), vault };
+        let appraiser = Appraiser::new(store.clone());
+        let admission = Admission::open(keys.clone(), store.clone(), appraiser.clone()).await?;
+        let residents = Residents::open(&folder, store.clone(), admission.clone()).await?;
+        let tasks = Tasks::new(store.clone(), most_tasks);
+        tasks.recover(&residents).await?;
+        let runtime = Mutex::new(None);
+        Ok(Arc::new(Self {
+            config_path,
+            folder,
+            keys,
+            store,
+            secrets,
+            log,
+            appraiser,
+            admission,
+            tasks,
+            residents,
+            runtime,
+            _lock: lock,
+        }))
+    }
+
+    /// The runtime, opened on first use: most operator commands need no sandbox.
+    pub(crate) async fn runtime(&self) -> Result<Runtime> {
+        let mut runtime = self.runtime.lock().await;
+        match &*runtime {
+            Some(open) => Ok(open.clone()),
+            None => Ok(runtime.insert(Runtime::open(self.folder.path())?).clone()),
+        }
+    }
+
+    /// Signs the log, refreshes collateral and tidies the store, until the returned set is dropped.
+    pub(crate) fn keep_house(self: &Arc<Self>) -> JoinSet<()> {
+        let (mut chores, hub) = (JoinSet::new(), self.clone());
+        chores.spawn(self.log.clone().run());
+        chores.spawn(self.appraiser.clone().keep_up(self.admission.changes()));
+        chores.spawn(async move {
+            loop {
+                tokio::time::sleep(HOUSEKEEPING).await;
+                // The store reports its own failures, and the next round tries again.
+                let _ = hub.admission.record_skipped_refusals().await;
+                let _ = hub.store.forget_stale(Utc::now()).await;
+            }
+        });
+        chores
+    }
+
+    /// Saves what waits, signs the last entries, and waits until no sandbox is left. Agents must have been dropped.
+    pub(crate) async fn close(&self) -> Result<()> {
+        self.tasks.drain(async {}).await;
+        self.residents.stop().await;
+        self.tasks.recover(&self.residents).await?;
+        let runtime = self.runtime.lock().await.take();
+        if let Some(runtime) = runtime {
+            runtime.close().await;
+        }
+        self.admission.record_skipped_refusals().await?;
+        self.log.checkpoint().await.map(drop)
+    }
+}

@@ -1,0 +1,229 @@
+//! Runs an agent's `setup` once, in a sandbox with rules of its own, and keeps what it changed as a
+//! layer of the image.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use lazaret_broker::{Action, Broker, Decision, HubError, Secret, Verdict, Veto};
+use lazaret_image::{Draft, Image};
+use lazaret_provenance::Hash;
+use lazaret_runtime::{ByteStream, Egress, Limit, Outcome, Sandbox, Spec, Via};
+use tokio_util::sync::CancellationToken;
+
+use super::{Images, recipe};
+use crate::agents::{MOST_DENIALS, bound_to};
+use crate::config::{AgentConfig, Config, Setup};
+use crate::hub::Hub;
+use crate::log::Event;
+use crate::refusal::{Kind, Refusal, Result};
+use crate::secrets::Secrets;
+use crate::text::harmless;
+
+const LAST_WORDS: usize = 4096;
+const LONGEST_URL: usize = 1024;
+const DENIALS_SHOWN: usize = 5;
+const PAGE: u64 = 4096;
+
+pub(crate) struct SetupRun<'a> {
+    pub(crate) hub: &'a Hub,
+    pub(crate) config: &'a Config,
+    pub(crate) name: &'a str,
+    pub(crate) agent: &'a AgentConfig,
+    pub(crate) setup: &'a Setup,
+    pub(crate) base: &'a Image,
+    pub(crate) broker: Broker,
+}
+
+impl SetupRun<'_> {
+    /// The image as the setup leaves it. `spec` is started only if the cache lacks that image.
+    pub(crate) async fn image(&self, mut spec: Spec) -> Result<Image> {
+        let recipe = self.recipe()?;
+        let draft = Images::open(self.config, None)?.cache.draft(&recipe).await?;
+        if let Some(image) = draft.kept()? {
+            return Ok(image);
+        }
+        let copy = tokio::task::block_in_place(|| size_in_memory(self.base));
+        // Or the image would choose its own limits.
+        if copy > spec.limits.memory {
+            let (needed, most) = (copy.div_ceil(1 << 20), spec.limits.memory >> 20);
+            let message = format!(
+                "its setup needs a copy of the image in memory, which takes {needed} MiB and may \
+                 take {most} MiB; use a smaller image, or raise `setup.limits.memory` to at least \
+                 \"{needed}MiB\""
+            );
+            return Err(Kind::Usage.refuse("image_too_large", message));
+        }
+        spec.limits.disk = spec.limits.disk.saturating_add(copy);
+        spec.limits.memory = spec.limits.memory.saturating_add(copy);
+        super::make_disk(&spec, self.config)?;
+        // The layer may hold every file of the copy.
+        draft.check_room(spec.limits.disk)?;
+        tracing::info!(agent = self.name, "running its setup");
+        let pool = self.hub.runtime().await?.pool(spec, 0).await.map_err(|error| {
+            let refusal = Refusal::from(error);
+            Refusal { message: format!("its setup cannot start: {refusal}"), ..refusal }
+        })?;
+        // The pool has its copy now, which must be what the result is named for.
+        if self.recipe()? != recipe {
+            let message = format!("the files of `{}` changed as its setup began; retry", self.name);
+            return Err(Kind::Failed.refuse("setup_failed", message));
+        }
+        let sandbox = pool.take().await?;
+        let id = sandbox.facts().id.clone();
+        let base = self.base.digest().to_string();
+        let event = |state, made: Option<&Image>| Event::Setup {
+            agent: self.name,
+            sandbox: &id,
+            state,
+            image: &base,
+            layer: made.and_then(Image::added_layer).map(|digest| digest.to_string()),
+            root: made.map(|image| image.digest().to_string()),
+        };
+        let started = event("started", None).entry()?;
+        let (parent, store) = (started.hash(), &self.hub.store);
+        store.log(started).await?;
+        store.log(bound_to(sandbox.facts()).entry_for(None, Some(parent), false)?).await?;
+
+        let made = self.run(sandbox, parent, &draft, copy).await;
+        let ended = event(if made.is_ok() { "finished" } else { "failed" }, made.as_ref().ok());
+        store.log(ended.entry_for(None, Some(parent), false)?).await?;
+        let image = made?;
+        draft.keep(&image).await?;
+        Ok(image)
+    }
+
+    fn recipe(&self) -> Result<String> {
+        let name = || recipe::name(self.config, self.agent, self.setup, self.base.digest());
+        tokio::task::block_in_place(name)
+    }
+
+    async fn run(&self, sandbox: Sandbox, parent: Hash, draft: &Draft, copy: u64) -> Result<Image> {
+        let way_out = Arc::new(WayOut {
+            sandbox: sandbox.facts().id.clone(),
+            parent,
+            broker: self.broker.clone(),
+            secrets: self.hub.secrets.clone(),
+            denials: Mutex::default(),
+            closed: CancellationToken::new(),
+        });
+        let _close_at_the_end = way_out.closed.clone().drop_guard();
+        let mut run = sandbox.set_up(draft.layer(), Arc::new(Connections(way_out.clone())));
+        let mut printed = Vec::new();
+        let cause = loop {
+            use lazaret_runtime::Event::{Ended, Stderr, Stdout};
+            match way_out.closed.run_until_cancelled(run.next()).await {
+                Some(Some(Stdout(bytes) | Stderr(bytes))) => {
+                    printed.extend_from_slice(&bytes);
+                    printed.drain(..printed.len().saturating_sub(LAST_WORDS));
+                }
+                Some(Some(Ended(Outcome::Exited(0)))) => {
+                    way_out.closed.cancel();
+                    return Ok(draft.apply(self.base).await?);
+                }
+                Some(Some(Ended(outcome))) => break as_written(outcome, copy).to_string(),
+                Some(Some(_)) => {}
+                Some(None) => break "its sandbox ended".into(),
+                None => break format!("it was denied egress over {MOST_DENIALS} times"),
+            }
+        };
+        let cause = cause.replace("the agent ", "it ").replace("(limits.", "(setup.limits.");
+        let denials: String = way_out.denials().shown.iter().map(String::as_str).collect();
+        let printed = String::from_utf8_lossy(&printed);
+        let message = format!("its setup failed: {cause}\n{}{denials}", printed.trim_end());
+        Err(Kind::Usage.refuse("setup_failed", harmless(message.trim_end())))
+    }
+}
+
+/// The setup works on a copy of the image, which is added to its limits. Each hard link is a file of
+/// its own there.
+fn size_in_memory(image: &Image) -> u64 {
+    let entries = walkdir::WalkDir::new(image.tree()).into_iter().flatten();
+    entries.flat_map(|entry| entry.metadata()).map(|found| (found.len() / PAGE + 1) * PAGE).sum()
+}
+
+/// With a limit as the operator knows it.
+fn as_written(outcome: Outcome, copy: u64) -> Outcome {
+    Outcome::LimitExceeded(match outcome {
+        Outcome::LimitExceeded(Limit::Disk(all)) => Limit::Disk(all.saturating_sub(copy)),
+        Outcome::LimitExceeded(Limit::Memory(all)) => Limit::Memory(all.saturating_sub(copy)),
+        other => return other,
+    })
+}
+
+/// The hub as the setup's requests meet it. They belong to no task, and name the setup's entry.
+struct WayOut {
+    sandbox: String,
+    parent: Hash,
+    broker: Broker,
+    secrets: Secrets,
+    denials: Mutex<Denials>,
+    closed: CancellationToken,
+}
+
+#[derive(Default)]
+struct Denials {
+    count: u32,
+    shown: BTreeSet<String>,
+}
+
+impl WayOut {
+    fn denials(&self) -> MutexGuard<'_, Denials> {
+        self.denials.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+struct Connections(Arc<WayOut>);
+
+impl Egress for Connections {
+    fn connect(&self, via: Via, stream: Box<dyn ByteStream>) {
+        let via = match via {
+            Via::Proxy => lazaret_broker::Via::Proxy,
+            Via::Port(port) => lazaret_broker::Via::Port(port),
+        };
+        let way_out = self.0.clone();
+        let serving = async move { way_out.broker.serve(via, stream, way_out.clone()).await };
+        tokio::spawn(self.0.closed.clone().run_until_cancelled_owned(serving));
+    }
+}
+
+fn cut(text: &str) -> String {
+    match text.get(..text.floor_char_boundary(LONGEST_URL)) {
+        Some(start) if start.len() < text.len() => format!("{start}…"),
+        _ => text.into(),
+    }
+}
+
+impl lazaret_broker::Hub for WayOut {
+    async fn decide(&self, _: &Action<'_>) -> Result<(), Veto> {
+        Ok(())
+    }
+
+    async fn record(&self, decision: &Decision) -> Result<(), HubError> {
+        let Decision { verdict, code, rule, secrets, suggestion, .. } = decision;
+        let (method, url) = (&cut(&decision.method), &cut(&decision.url));
+        if *verdict != Verdict::Allow {
+            let mut denials = self.denials();
+            denials.count += 1;
+            if denials.count > MOST_DENIALS {
+                self.closed.cancel();
+                return Err("the setup has been denied too often".into());
+            }
+            if denials.shown.len() < DENIALS_SHOWN {
+                let fix = suggestion.iter().map(|fix| {
+                    let table = if fix.starts_with("egress") { "setup." } else { "" };
+                    format!("\n  to allow it: {table}{}", cut(fix))
+                });
+                let fix: String = fix.collect();
+                denials.shown.insert(format!("\ndenied[{code}]: {method} {url}{fix}"));
+            }
+        }
+        let (sandbox, verdict, rule, tasks) = (&self.sandbox, *verdict, rule.as_deref(), vec![]);
+        let event = Event::Egress { sandbox, tasks, method, url, verdict, code, rule, secrets };
+        let entry = event.entry_for(None, Some(self.parent), false)?;
+        Ok(self.secrets.store.log(entry).await?)
+    }
+
+    async fn secret(&self, name: &str) -> Result<Option<Secret>, HubError> {
+        Ok(self.secrets.get(name).await?.map(Secret::from))
+    }
+}

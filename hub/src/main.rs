@@ -1,0 +1,42 @@
+//! Lazaret: the hub that admits other companies' agents, and runs code that it does not trust.
+//!
+//! A request goes one way: `protocols`, `admission`, `tasks`, a sandbox and its broker, with each
+//! step written to `store` and `log` first.
+
+#![forbid(unsafe_code)]
+
+mod admission;
+mod agents;
+mod appraiser;
+mod cli;
+mod config;
+mod dids;
+mod discovery;
+mod hub;
+mod images;
+mod legacy;
+mod log;
+mod mutual;
+mod operator;
+mod partner;
+mod peer;
+mod protocols;
+mod providers;
+mod push;
+mod refusal;
+mod resolver;
+mod rotation;
+mod secrets;
+mod server;
+mod sse;
+mod state;
+mod store;
+mod tasks;
+mod text;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+#[tokio::main]
+async fn main() -> std::process::ExitCode {
+    cli::main().await
+}

@@ -1,0 +1,209 @@
+//! What an operator can ask of a hub. These routes are never on the partners' listener.
+//!
+//! Those that need the configuration read the file as it is now, so an author's edit counts at
+//! the next `lazaret run`.
+
+use std::sync::{Arc, Weak};
+
+use a2a::{Message, SendMessageRequest, StreamResponse};
+use axum::body::Body;
+use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::response::IntoResponse;
+use axum::response::sse::{Event, Sse};
+use axum::routing::{get, post, put};
+use axum::{Json, Router};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use lazaret_identity::{Did, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+
+use crate::admission::{Admitted, Revocation};
+use crate::agents::{Loader, Notice, Observer, Site, outbound_client};
+use crate::config::Config;
+use crate::hub::Hub;
+use crate::refusal::{Refusal, Result};
+use crate::server::{Reloader, not_serving};
+use crate::state::Listed;
+use crate::store::{Issued, Partner, Role};
+use crate::tasks::Sent;
+
+const LARGEST_BODY: usize = 128 << 20;
+const QUEUED_NOTICES: usize = 16;
+
+/// Proof that a request came through the operators' socket.
+#[derive(Debug, Clone)]
+pub(crate) struct Door {
+    pub(super) hub: Arc<Hub>,
+    /// Dangling unless the hub is serving.
+    serving: Weak<Reloader>,
+}
+
+/// One event of `lazaret run`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum RunLine {
+    Task(Box<StreamResponse>),
+    Notice(Notice),
+    Refused(String, String),
+}
+
+pub(super) fn router(hub: Arc<Hub>, serving: Weak<Reloader>) -> Router {
+    Router::new()
+        .route("/v1/partners", get(partners).post(admit))
+        .route("/v1/partners/revoke", post(|State(door), body| revoke(Role::Partner, door, body)))
+        .route("/v1/issuers", get(issuers).post(trust))
+        .route("/v1/issuers/revoke", post(|State(door), body| revoke(Role::Issuer, door, body)))
+        .route("/v1/credentials", get(credentials))
+        .route("/v1/credentials/revoke", post(revoke_credential))
+        .route("/v1/secrets/{name}", put(set_secret))
+        .route("/v1/keys", get(keys))
+        .route("/v1/keys/rotate", post(rotate))
+        .route("/v1/keys/withdraw", post(withdraw))
+        .route("/v1/reload", post(reload))
+        .route("/v1/log/key", get(log_key))
+        .route("/v1/log/bundle", get(log_bundle))
+        .route("/v1/agents/{name}/run", post(run))
+        .merge(super::collateral::routes())
+        .merge(super::sandboxes::routes())
+        .layer(DefaultBodyLimit::max(LARGEST_BODY))
+        .with_state(Door { hub, serving })
+}
+
+pub(super) fn read<T: serde::de::DeserializeOwned>(body: &[u8]) -> Result<T> {
+    json::parse(body).map_err(Refusal::invalid_params)
+}
+
+async fn partners(State(Door { hub, .. }): State<Door>) -> Result<Json<Vec<Partner>>> {
+    hub.store.partners(Role::Partner).await.map(Json)
+}
+
+async fn issuers(State(Door { hub, .. }): State<Door>) -> Result<Json<Vec<Partner>>> {
+    hub.store.partners(Role::Issuer).await.map(Json)
+}
+
+async fn credentials(State(Door { hub, .. }): State<Door>) -> Result<Json<Vec<Issued>>> {
+    hub.store.credentials().await.map(Json)
+}
+
+impl Door {
+    /// What partners are being served.
+    pub(super) fn site(&self) -> Result<Arc<Site>> {
+        Ok(self.serving.upgrade().ok_or_else(not_serving)?.site())
+    }
+
+    /// Tells it where collateral comes from, unless a serving hub has.
+    pub(super) fn prepare_appraiser(&self, config: &Config) -> Result<()> {
+        if self.serving.upgrade().is_none() {
+            self.hub.appraiser.configure(config, outbound_client(config, &config.allow_private)?);
+        }
+        Ok(())
+    }
+
+    /// The configuration, and the hub's URL if that can be known. A serving hub gives its own, so
+    /// that terms name only what is really being served.
+    pub(super) async fn config(&self) -> Result<(Arc<Config>, Option<String>)> {
+        if let Some(serving) = self.serving.upgrade() {
+            return serving
+                .current()
+                .await
+                .map(|site| (site.config.clone(), Some(site.url.clone())));
+        }
+        let config = Config::load(&self.hub.config_path)?;
+        let known = config.public_url.is_some() || config.listen.port() != 0;
+        let url = known.then(|| config.url(config.listen)).transpose()?;
+        Ok((config.into(), url))
+    }
+}
+
+async fn admit(State(door): State<Door>, body: Bytes) -> Result<Json<Value>> {
+    let (terms, (config, url)) = (read(&body)?, door.config().await?);
+    door.hub.admission.admit_partner(config, url, terms).await.map(Json)
+}
+
+async fn trust(State(door): State<Door>, body: Bytes) -> Result<Json<Partner>> {
+    let (terms, (config, _)) = (read(&body)?, door.config().await?);
+    door.hub.admission.trust_issuer(config, terms).await.map(Json)
+}
+
+async fn reload(State(Door { serving, .. }): State<Door>) -> Result<Json<Value>> {
+    let site = serving.upgrade().ok_or_else(not_serving)?.reload().await?;
+    Ok(Json(json!({ "agents": site.agents().map(|agent| &agent.name).collect::<Vec<_>>() })))
+}
+
+async fn revoke(role: Role, Door { hub, .. }: Door, body: Bytes) -> Result<Json<Value>> {
+    let did: Did = read(&body)?;
+    hub.admission.revoke(role, did.clone()).await?;
+    Ok(Json(json!({ "revoked": did })))
+}
+
+async fn revoke_credential(
+    State(Door { hub, .. }): State<Door>,
+    body: Bytes,
+) -> Result<Json<Value>> {
+    let revocation: Revocation = read(&body)?;
+    let answer = json!({ "revoked": revocation.id });
+    hub.admission.revoke_credential(revocation).await.map(|()| Json(answer))
+}
+
+async fn set_secret(
+    State(Door { hub, .. }): State<Door>,
+    Path(name): Path<String>,
+    value: Bytes,
+) -> Result<Json<Value>> {
+    hub.secrets.set(&name, &value).await?;
+    Ok(Json(json!({ "secret": name })))
+}
+
+async fn log_key(State(Door { hub, .. }): State<Door>) -> Json<Value> {
+    let keys: Vec<_> = hub.log.keys().iter().map(ToString::to_string).collect();
+    Json(json!({ "key": keys.first(), "keys": keys, "hub": hub.keys.did }))
+}
+
+async fn keys(State(Door { hub, .. }): State<Door>) -> Json<Vec<Listed>> {
+    Json(hub.keys.listed())
+}
+
+async fn rotate(State(Door { hub, .. }): State<Door>, body: Bytes) -> Result<Json<Vec<Listed>>> {
+    hub.rotate_keys(read(&body)?).await.map(|()| Json(hub.keys.listed()))
+}
+
+async fn withdraw(State(Door { hub, .. }): State<Door>, body: Bytes) -> Result<Json<Vec<Listed>>> {
+    hub.withdraw_key(read(&body)?).await.map(|()| Json(hub.keys.listed()))
+}
+
+async fn log_bundle(State(Door { hub, .. }): State<Door>) -> Result<Body> {
+    hub.admission.record_skipped_refusals().await?;
+    hub.log.export().await.map(Body::from_stream)
+}
+
+async fn run(
+    State(door): State<Door>,
+    Path(name): Path<String>,
+    body: Bytes,
+) -> Result<impl IntoResponse> {
+    let (hub, message) = (&door.hub, read::<Message>(&body)?);
+    let config = Config::load(&hub.config_path)?;
+    config.agent(&name)?;
+    door.prepare_appraiser(&config)?;
+    let agent = Loader::new(hub, &config, false)?.load(&name).await?;
+
+    let (author, mut notices) = mpsc::channel(QUEUED_NOTICES);
+    let request = SendMessageRequest { message, configuration: None, metadata: None, tenant: None };
+    let admitted = Admitted::operator(agent, &door);
+    let observer = Observer::Author(author);
+    let sent = Sent { request, received: &body, extensions: Vec::new(), webhook: None, observer };
+    let mut events = hub.tasks.stream(&admitted, sent).await?;
+    // Notices go first, so that all of them are out before the event that ends the task.
+    let lines = stream::poll_fn(move |context| match notices.poll_recv(context) {
+        std::task::Poll::Ready(Some(notice)) => Some(Ok(RunLine::Notice(notice))).into(),
+        _ => events
+            .poll_next_unpin(context)
+            .map_ok(|event| RunLine::Task(Box::new((*event).clone()))),
+    });
+    let lines = lines.map(|line| {
+        line.unwrap_or_else(|refusal| RunLine::Refused(refusal.code.into(), refusal.message))
+    });
+    Ok(Sse::new(lines.map(|line| Event::default().json_data(line))))
+}

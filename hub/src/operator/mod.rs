@@ -1,0 +1,77 @@
+//! The operators' door: a Unix socket in the state folder, which only its owner can enter.
+//!
+//! The CLI is its client. When no hub is serving, the CLI opens the state itself for the length of
+//! one command and talks to that, so each command works the same way in both cases.
+
+mod api;
+mod client;
+mod collateral;
+mod sandboxes;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::net::{UnixListener, UnixStream};
+use tokio_util::task::AbortOnDropHandle;
+
+pub(crate) use api::{Door, RunLine};
+pub(crate) use client::Client;
+pub(crate) use sandboxes::{Exec, ExecLine, RECEIPT};
+
+use crate::config;
+use crate::hub::Hub;
+use crate::refusal::{Refusal, Result};
+use crate::server::Reloader;
+use crate::state::Folder;
+
+pub(crate) const SOCKET: &str = "operator.sock";
+const POLL: Duration = Duration::from_millis(20);
+const QUIET_WAIT: Duration = Duration::from_secs(2);
+
+pub(crate) enum Claim {
+    /// This process now owns the state.
+    Ours(Arc<Hub>),
+    /// A hub is serving it.
+    Served(Folder),
+}
+
+/// Takes the state folder or finds its hub, waiting while another command or a starting hub has it.
+pub(crate) async fn claim(config_path: &Path, most_tasks: usize) -> Result<Claim> {
+    let config_path = config::locate(config_path)?;
+    let folder = Folder::beside(&config_path)?;
+    let mut quiet_since = Some(Instant::now());
+    loop {
+        if let Some(lock) = folder.try_lock()? {
+            return Hub::open(config_path, folder, lock, most_tasks).await.map(Claim::Ours);
+        }
+        if UnixStream::connect(folder.socket(SOCKET)).await.is_ok() {
+            return Ok(Claim::Served(folder));
+        }
+        if quiet_since.take_if(|since| since.elapsed() > QUIET_WAIT).is_some() {
+            tracing::warn!(
+                "waiting for another command to finish with {}",
+                folder.path().display()
+            );
+        }
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+/// Serves the operator's API on a socket of this name, until the handle is dropped.
+pub(crate) fn open_door(
+    hub: &Arc<Hub>,
+    serving: Option<&Arc<Reloader>>,
+    name: &str,
+) -> Result<AbortOnDropHandle<()>> {
+    let path = hub.folder.socket(name);
+    // This process holds the folder's lock, so whatever socket is there has no listener.
+    let _ = std::fs::remove_file(&path);
+    let listener = UnixListener::bind(&path).map_err(|error| Refusal::file(&path, error))?;
+    let router = api::router(hub.clone(), serving.map(Arc::downgrade).unwrap_or_default());
+    Ok(AbortOnDropHandle::new(tokio::spawn(async move {
+        if let Err(error) = axum::serve(listener, router).await {
+            tracing::error!("the operators' socket failed: {error}");
+        }
+    })))
+}

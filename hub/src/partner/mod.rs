@@ -1,0 +1,374 @@
+//! A partner's side of the hub: it signs each request, checks the card, and attests when asked.
+
+mod attester;
+mod connect;
+mod front;
+mod pinned;
+pub(crate) mod reply;
+
+use std::path::Path;
+use std::time::Duration;
+
+use a2a::AgentCard;
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use bytes::Bytes;
+use chrono::{DateTime, Utc};
+use futures_util::stream::{self, BoxStream, StreamExt};
+use http::{HeaderMap, HeaderValue, Method, header};
+use lazaret_attestation::Appraisal;
+use lazaret_attester::{Binding, Role};
+use lazaret_identity::credential::{Chain, Claims};
+use lazaret_identity::vouch::{Purpose, VouchedKeys};
+use lazaret_identity::{Did, Jwk, SigningKey, request_signature};
+use serde_json::{Value, json};
+use url::Url;
+
+pub(crate) use attester::{Attester, Platform};
+pub(crate) use connect::Proxy;
+pub(crate) use front::Front;
+pub(crate) use pinned::HubPolicy;
+use pinned::Pinned;
+
+use crate::admission::wire::{
+    ATTESTATION, AttestationResult, CREDENTIAL, Challenge, HubDocument, Lodged, PROTECTED,
+    Submission, Token,
+};
+use crate::protocols::problem;
+use crate::refusal::{Kind, Refusal, Result};
+use crate::{config, text};
+
+const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+/// For all but a task's own calls, which last as long as the task does.
+const DEADLINE: Duration = Duration::from_secs(60);
+const SOONEST_RENEWAL: Duration = Duration::from_millis(500);
+const KEEP_ALIVE: Duration = Duration::from_secs(30);
+
+/// A partner's key and credential.
+pub(crate) struct Identity {
+    key: SigningKey,
+    claims: Claims,
+    credential: HeaderValue,
+}
+
+/// A key made for one attestation, and the hub's word for it.
+pub(crate) struct Proof {
+    key: SigningKey,
+    pub(crate) result: AttestationResult,
+    made: DateTime<Utc>,
+}
+
+impl Proof {
+    /// Whether it has at least half its life left.
+    fn is_fresh(&self) -> bool {
+        Utc::now() - self.made < self.result.expires - Utc::now()
+    }
+
+    /// How long until half its life is gone. `None` if that life is too short to be worth halving.
+    pub(crate) fn renew_in(&self) -> Option<Duration> {
+        let half = ((self.result.expires - self.made) / 2).to_std().ok()?;
+        let spent = (Utc::now() - self.made).to_std().unwrap_or_default();
+        (half >= SOONEST_RENEWAL).then(|| half.saturating_sub(spent))
+    }
+}
+
+/// A client of one hub.
+pub(crate) struct Session {
+    http: reqwest::Client,
+    /// Speaks HTTP/2 from the start, as gRPC must.
+    http2: reqwest::Client,
+    /// The hub's public URL, with no slash at its end.
+    url: String,
+    document: HubDocument,
+    identity: Option<Identity>,
+    /// Set if the hub must attest.
+    pinned: Option<Pinned>,
+}
+
+pub(crate) fn read_key(path: &Path) -> Result<SigningKey> {
+    let pem = zeroize::Zeroizing::new(text::read(path)?);
+    SigningKey::from_pem(&pem).map_err(|error| Refusal::file(path, error))
+}
+
+pub(crate) fn read_chain(path: &Path) -> Result<Chain> {
+    Chain::read(text::read(path)?.as_bytes()).map_err(|error| Refusal::file(path, error))
+}
+
+/// The key under the name that it has in the document of `did`.
+pub(crate) fn speaking_for(key: SigningKey, did: &Did, name: Option<&str>) -> Result<SigningKey> {
+    let key = match name.map(|id| id.rsplit('#').next().unwrap_or(id)) {
+        Some(name) => key.known_as(&format!("{did}#{name}")),
+        None if did.method() != "key" => key.known_as(&did.key_id()),
+        None => Ok(key),
+    };
+    key.map_err(|error| Kind::Usage.refuse(error.code(), error))
+}
+
+impl Identity {
+    pub(crate) fn read(
+        key_path: &Path,
+        credential_path: &Path,
+        key_id: Option<&str>,
+    ) -> Result<Self> {
+        let key = read_key(key_path)?;
+        let chain = read_chain(credential_path)?;
+        let claims = chain.last().clone();
+        let key = speaking_for(key, &claims.subject, key_id)?;
+        let credential = URL_SAFE_NO_PAD.encode(chain.to_json().to_string());
+        Ok(Self { key, claims, credential: credential.try_into().map_err(Refusal::internal)? })
+    }
+}
+
+impl Session {
+    /// Finds the hub at `url`. With an identity, it must be the hub that the credential names.
+    pub(crate) async fn open(
+        url: &Url,
+        identity: Option<Identity>,
+        ca: Option<&Path>,
+        demand: Option<HubPolicy>,
+    ) -> Result<Self> {
+        if demand.is_some() && url.scheme() != "https" {
+            let message = "`--hub-policy` needs https://: a hub's evidence is bound to its TLS key";
+            return Err(Kind::Usage.refuse("insecure_url", message));
+        }
+        if url.scheme() != "https" && !(url.scheme() == "http" && config::is_loopback(url)) {
+            let message = format!("{url} must start with https://, unless it is on loopback");
+            return Err(Kind::Usage.refuse("insecure_url", message));
+        }
+        let pem = ca.map(text::read).transpose()?;
+        let roots = match ca.zip(pem.as_ref()) {
+            Some((path, pem)) => {
+                let roots =
+                    reqwest::Certificate::from_pem_bundle(pem.as_bytes()).unwrap_or_default();
+                if roots.is_empty() {
+                    return Err(Refusal::file(path, "it holds no PEM certificate"));
+                }
+                Some(roots)
+            }
+            // So that a machine with no system bundle can still reach its own loopback.
+            None => (url.scheme() == "http").then(Vec::new),
+        };
+        let pinned = demand.map(|demand| Pinned::new(demand, pem.as_deref())).transpose()?;
+        let tls = pinned.as_ref().map(Pinned::tls).transpose()?;
+        let builder = || {
+            let builder = reqwest::Client::builder()
+                .redirect(reqwest::redirect::Policy::none())
+                .connect_timeout(CONNECT_DEADLINE)
+                .tcp_keepalive(KEEP_ALIVE);
+            let builder = if config::is_loopback(url) { builder.no_proxy() } else { builder };
+            match (&tls, &roots) {
+                (Some(tls), _) => builder.tls_backend_preconfigured(tls.clone()),
+                (None, Some(roots)) => builder.tls_certs_only(roots.clone()),
+                (None, None) => builder,
+            }
+        };
+        let http = builder().build().map_err(reply::unreachable)?;
+        let http2 = builder().http2_prior_knowledge().build().map_err(reply::unreachable)?;
+
+        let url = url.as_str().trim_end_matches('/').to_owned();
+        let document: HubDocument =
+            reply::json(get(&http, format!("{url}/.well-known/lazaret.json")).await?).await?;
+        // TLS has shown that the server is the one that a did:web names.
+        let web = url.strip_prefix("https://").and_then(|location| Did::web(location).ok());
+        let named = identity.as_ref().map(|identity| &identity.claims.hub);
+        if let Some(expected) =
+            named.filter(|hub| **hub != document.did && Some(*hub) != web.as_ref())
+        {
+            let message =
+                format!("the credential is for the hub {expected}, and {url} is {}", document.did);
+            return Err(Kind::Failed.refuse("wrong_hub", message));
+        }
+        Ok(Self { http, http2, url, document, identity, pinned })
+    }
+
+    /// The hub's proof of what it runs, renewed if it is due. `None` if none is demanded.
+    pub(crate) async fn hub_proof(&self) -> Result<Option<Appraisal>> {
+        let Some(pinned) = &self.pinned else { return Ok(None) };
+        pinned.check(&self.http, &self.url, &self.document.did).await.map(Some)
+    }
+
+    /// An agent's card or the hub's own, signed by a key that the hub's root vouches for, for this very address.
+    pub(crate) async fn card(&self, agent: Option<&str>) -> Result<AgentCard> {
+        let url = format!(
+            "{}/{}",
+            self.url,
+            agent.map(|name| format!("agents/{name}/")).unwrap_or_default()
+        );
+        let bytes =
+            reply::bytes(get(&self.http, format!("{url}.well-known/agent-card.json")).await?)
+                .await?;
+        let card =
+            lazaret_agent_cards::verify(&bytes, &self.card_keys().await?).map_err(untrusted)?;
+        let here = |signed: &str| {
+            signed == url || signed.replacen("://127.0.0.1", "://localhost", 1) == url
+        };
+        if !card.supported_interfaces.iter().any(|interface| here(&interface.url)) {
+            let signed =
+                card.supported_interfaces.first().map(|interface| text::quote(&interface.url));
+            return Err(untrusted(format!(
+                "the card is for {}; call that URL",
+                signed.unwrap_or_default()
+            )));
+        }
+        Ok(card)
+    }
+
+    /// Asked for each time, since the hub may have rotated or withdrawn one.
+    async fn card_keys(&self) -> Result<Vec<Jwk>> {
+        let now: HubDocument =
+            reply::json(get(&self.http, format!("{}/.well-known/lazaret.json", self.url)).await?)
+                .await?;
+        let vouched = VouchedKeys::verify(&now.keys, &self.document.did).map_err(|error| {
+            untrusted(format!("the hub's DID does not vouch for its keys: {error}"))
+        })?;
+        let keys =
+            vouched.keys(Purpose::Cards).iter().filter_map(|did| did.key().ok().map(Into::into));
+        Ok(keys.collect())
+    }
+
+    pub(crate) async fn token(&self) -> Result<Token> {
+        reply::json(self.ask("/token", Vec::new(), None).await?).await
+    }
+
+    pub(crate) async fn lodge(&self) -> Result<Lodged> {
+        reply::json(self.ask("/credential", Vec::new(), None).await?).await
+    }
+
+    /// Proves to the hub what this machine runs. `None` if the hub asks for no such thing.
+    pub(crate) async fn attest(&self, agent: &str, attester: &Attester) -> Result<Option<Proof>> {
+        let path = format!("/agents/{agent}/attestation");
+        let Challenge { nonce, .. } =
+            match self.ask(&format!("{path}/challenge"), Vec::new(), None).await {
+                Err(refusal) if refusal.code == "attestation_not_required" => return Ok(None),
+                response => reply::json(response?).await?,
+            };
+        let key = SigningKey::generate().map_err(Refusal::internal)?;
+        let binding = Binding {
+            role: Role::Caller,
+            hub: self.document.did.as_str(),
+            nonce: &nonce,
+            subject: self.identity.as_ref().map_or("", |identity| identity.key.did().as_str()),
+            key: key.did().as_str(),
+            gpu_evidence: None,
+        };
+        let evidence = attester.evidence(&binding)?;
+        let body = json!(Submission { nonce, key: key.did().clone(), evidence }).to_string();
+        let response = self.ask(&format!("{path}/evidence"), body.into(), Some(&key)).await?;
+        Ok(Some(Proof { key, result: reply::json(response).await?, made: Utc::now() }))
+    }
+
+    /// Calls a JSON-RPC method, and returns each result: one, or a stream's many.
+    pub(crate) async fn call(
+        &self,
+        agent: &str,
+        method: &str,
+        params: &Value,
+        proof: Option<&Proof>,
+    ) -> Result<BoxStream<'static, Result<Value>>> {
+        let body =
+            json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params }).to_string();
+        let (key, token) = proof.map(|proof| (&proof.key, proof.result.token.as_str())).unzip();
+        let response = self.post(&format!("/agents/{agent}/"), body.into(), key, token).await?;
+        let replies = match crate::sse::is_stream(response.headers()) {
+            true => reply::events(response),
+            false => stream::once(reply::json(response)).boxed(),
+        };
+        let result = |mut reply: Value| match problem::read(&reply) {
+            Some(refusal) => Err(refusal),
+            None => reply
+                .get_mut("result")
+                .map(Value::take)
+                .ok_or_else(|| reply::unreadable("it has no result")),
+        };
+        Ok(replies.map(move |reply| result(reply?)).boxed())
+    }
+
+    async fn ask(
+        &self,
+        path: &str,
+        body: Vec<u8>,
+        attested_key: Option<&SigningKey>,
+    ) -> Result<reqwest::Response> {
+        let late = |_| {
+            Kind::Failed
+                .refuse("unreachable", format!("{} did not answer within {DEADLINE:?}", self.url))
+        };
+        tokio::time::timeout(DEADLINE, self.post(path, body, attested_key, None))
+            .await
+            .map_err(late)?
+    }
+
+    async fn post(
+        &self,
+        path: &str,
+        body: Vec<u8>,
+        attested_key: Option<&SigningKey>,
+        ear: Option<&str>,
+    ) -> Result<reqwest::Response> {
+        let mut headers = HeaderMap::new();
+        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert("a2a-version", HeaderValue::from_static(a2a::VERSION));
+        reply::successful(
+            self.send(Method::POST, path, headers, body.into(), attested_key, ear).await?,
+        )
+        .await
+    }
+
+    /// Signs a request and sends it.
+    async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        mut headers: HeaderMap,
+        body: Bytes,
+        attested_key: Option<&SigningKey>,
+        ear: Option<&str>,
+    ) -> Result<reqwest::Response> {
+        self.hub_proof().await?;
+        let invalid = |error: String| Kind::Usage.refuse("invalid_url", error);
+        // Parsed first, so that what is signed is what will be sent.
+        let url = Url::parse(&format!("{}{path}", self.url))
+            .map_err(|error| invalid(error.to_string()))?;
+        if let Some(ear) = ear {
+            headers.insert(ATTESTATION, ear.try_into().map_err(reply::unreadable)?);
+        }
+        if let Some(Identity { key, credential, .. }) = &self.identity {
+            headers.insert(CREDENTIAL, credential.clone());
+            let target =
+                http::Uri::try_from(url.as_str()).map_err(|error| invalid(error.to_string()))?;
+            let request = request_signature::Request {
+                method: &method,
+                target: &target,
+                headers: &headers,
+                body: &body,
+            };
+            let keys: Vec<_> = [key].into_iter().chain(attested_key).collect();
+            headers = request_signature::sign(request, PROTECTED, &keys, Utc::now())
+                .map_err(Refusal::internal)?;
+        }
+        let client = if crate::protocols::is_grpc(&headers) { &self.http2 } else { &self.http };
+        client
+            .request(method, url)
+            .headers(headers)
+            .body(body)
+            .send()
+            .await
+            .map_err(reply::unreachable)
+    }
+}
+
+fn untrusted(cause: impl std::fmt::Display) -> Refusal {
+    Kind::Failed.refuse("untrusted_card", cause)
+}
+
+async fn get(http: &reqwest::Client, url: String) -> Result<reqwest::Response> {
+    reply::successful(
+        http.get(url)
+            .header("a2a-version", a2a::VERSION)
+            .timeout(DEADLINE)
+            .send()
+            .await
+            .map_err(reply::unreachable)?,
+    )
+    .await
+}

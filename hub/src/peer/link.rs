@@ -1,0 +1,186 @@
+//! One HTTP exchange with an agent: into its sandbox, or out through the guarded client.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use http_body_util::{BodyExt, Full};
+use hyper_util::rt::TokioIo;
+use lazaret_identity::anp::{challenged_nonce, sign_request};
+use lazaret_identity::request_signature;
+use lazaret_runtime::Server;
+use tokio_util::task::AbortOnDropHandle;
+use url::{Position, Url};
+
+use super::{Sealing, invalid};
+use crate::config::RemoteCredential;
+use crate::dids::Subject;
+use crate::refusal::{Kind, Refusal, Result};
+use crate::secrets::Secrets;
+
+/// The task's own clock is what really bounds an exchange.
+pub(super) const SILENCE: Duration = Duration::from_hours(24);
+
+#[derive(Debug, Clone)]
+pub(crate) enum Link {
+    Sandbox(Arc<Server>),
+    Remote {
+        client: lazaret_net::Client,
+        credential: Option<RemoteCredential>,
+        secrets: Secrets,
+        /// Set if the hub signs its requests, as this subject's `did:wba`.
+        speaker: Option<Box<Subject>>,
+        /// Set if the agent must attest. The credential then travels inside the seal.
+        sealing: Option<Sealing>,
+    },
+}
+
+pub(crate) struct Reply {
+    pub(crate) status: StatusCode,
+    pub(crate) headers: HeaderMap,
+    pub(crate) body: BoxStream<'static, Result<Bytes>>,
+}
+
+/// A request to a remote agent.
+struct Outgoing<'a> {
+    client: &'a lazaret_net::Client,
+    method: Method,
+    url: Url,
+    body: Bytes,
+}
+
+/// The cause can name the company's hosts, so only the operator hears it.
+pub(super) fn unreachable(cause: impl std::fmt::Display) -> Refusal {
+    tracing::warn!("an agent cannot be reached: {}", crate::text::harmless(&cause.to_string()));
+    Kind::Busy.refuse(
+        "agent_unreachable",
+        "the agent cannot be reached; the operator's log has the cause",
+    )
+}
+
+impl Link {
+    pub(crate) fn sealing(&self) -> Option<&Sealing> {
+        match self {
+            Self::Remote { sealing, .. } => sealing.as_ref(),
+            Self::Sandbox(_) => None,
+        }
+    }
+
+    pub(crate) async fn exchange(
+        &self,
+        method: Method,
+        url: Url,
+        mut headers: HeaderMap,
+        body: Bytes,
+    ) -> Result<Reply> {
+        match self {
+            Self::Sandbox(server) => {
+                let stream = server.connect().await.map_err(unreachable)?;
+                let (mut sender, connection) =
+                    hyper::client::conn::http1::handshake(TokioIo::new(stream))
+                        .await
+                        .map_err(unreachable)?;
+                let connection = AbortOnDropHandle::new(tokio::spawn(connection));
+                headers.insert(header::HOST, HeaderValue::from_static("localhost"));
+                let mut request = http::Request::new(Full::new(body));
+                *request.uri_mut() =
+                    url[Position::BeforePath..Position::AfterQuery].parse().map_err(invalid)?;
+                (*request.method_mut(), *request.headers_mut()) = (method, headers);
+                let (head, body) =
+                    sender.send_request(request).await.map_err(unreachable)?.into_parts();
+                let body = body.into_data_stream().map_err(move |error| {
+                    let _held = &connection;
+                    unreachable(error)
+                });
+                Ok(Reply { status: head.status, headers: head.headers, body: body.boxed() })
+            }
+            Self::Remote { client, credential, secrets, speaker, sealing } => {
+                if let Some(credential) = credential {
+                    let missing =
+                        || unreachable(format!("run `lazaret secret set {}`", credential.secret));
+                    let secret = secrets.get(&credential.secret).await?.ok_or_else(missing)?;
+                    let value =
+                        zeroize::Zeroizing::new([credential.prefix().as_bytes(), &secret].concat());
+                    let mut value = HeaderValue::from_bytes(&value).map_err(unreachable)?;
+                    value.set_sensitive(true);
+                    headers.insert(credential.header.0.clone(), value);
+                }
+                if let Some(sealing) = sealing {
+                    return sealing.exchange(&method, &url, &headers, body).await;
+                }
+                let outgoing = Outgoing { client, method, url, body };
+                let protected = credential.as_ref().map(|credential| credential.header.0.as_str());
+                let reply = match speaker {
+                    Some(speaker) => {
+                        outgoing.signed(&headers, protected.as_slice(), speaker).await?
+                    }
+                    None => outgoing
+                        .client
+                        .send(outgoing.request(headers))
+                        .await
+                        .map_err(unreachable)?,
+                };
+                let (status, headers) = (reply.status(), reply.headers().clone());
+                Ok(Reply {
+                    status,
+                    headers,
+                    body: reply.into_stream().map_err(unreachable).boxed(),
+                })
+            }
+        }
+    }
+
+    pub(crate) async fn get(&self, url: Url) -> Result<Reply> {
+        let version = (
+            header::HeaderName::from_static("a2a-version"),
+            HeaderValue::from_static(a2a::VERSION),
+        );
+        self.exchange(Method::GET, url, HeaderMap::from_iter([version]), Bytes::new()).await
+    }
+}
+
+impl Outgoing<'_> {
+    fn request(&self, headers: HeaderMap) -> lazaret_net::Request {
+        let request = lazaret_net::Request::new(self.method.clone(), self.url.clone());
+        request.headers(headers).body(self.body.clone()).idle_timeout(SILENCE).max_bytes(u64::MAX)
+    }
+
+    /// A server that wants its own nonce signed refuses the first try, and gets one more.
+    async fn signed(
+        &self,
+        headers: &HeaderMap,
+        protected: &[&str],
+        speaker: &Subject,
+    ) -> Result<lazaret_net::Response> {
+        let target = self.url[..Position::AfterQuery].parse().map_err(invalid)?;
+        let (key, method, body) = (speaker.request_key()?, &self.method, &self.body);
+        let request = request_signature::Request { method, target: &target, headers, body };
+        let sign = |nonce| {
+            let signed = sign_request(request, protected, &key, nonce, chrono::Utc::now());
+            // A signature holds for one URL.
+            signed.map(|headers| self.request(headers).no_redirects()).map_err(Refusal::internal)
+        };
+        let first = self.client.send(sign(None)?).await.map_err(unreachable)?;
+        match challenged_nonce(first.headers()) {
+            Some(nonce) if first.status() == StatusCode::UNAUTHORIZED => {
+                self.client.send(sign(Some(nonce))?).await.map_err(unreachable)
+            }
+            _ => Ok(first),
+        }
+    }
+}
+
+impl Reply {
+    pub(crate) async fn whole(mut self, largest: usize) -> Result<Vec<u8>> {
+        let mut whole = Vec::new();
+        while let Some(chunk) = self.body.try_next().await? {
+            if whole.len() + chunk.len() > largest {
+                return Err(invalid(format!("it is larger than {largest} bytes")));
+            }
+            whole.extend_from_slice(&chunk);
+        }
+        Ok(whole)
+    }
+}

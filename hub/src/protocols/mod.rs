@@ -1,0 +1,95 @@
+//! The partners' routes. They only translate: every rule lives in admission and tasks.
+
+mod a2a;
+mod access;
+mod acp;
+mod anp;
+mod evidence;
+mod incoming;
+mod oauth;
+mod plain;
+pub(crate) mod problem;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{FromRef, Request};
+use axum::routing::{MethodRouter, get, post};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+pub(crate) use a2a::{grpc_card, grpc_refusal, is_grpc, serve_card, signed_card, unframe};
+
+use crate::agents::Site;
+use crate::hub::Hub;
+use crate::refusal::Kind;
+
+#[derive(Debug, Clone)]
+struct Reloading {
+    hub: Arc<Hub>,
+    site: watch::Receiver<Arc<Site>>,
+}
+
+/// What a route can reach: the hub, under the configuration that held when the request came.
+#[derive(Debug, Clone)]
+pub(crate) struct Front {
+    hub: Arc<Hub>,
+    site: Arc<Site>,
+}
+
+impl FromRef<Reloading> for Front {
+    fn from_ref(Reloading { hub, site }: &Reloading) -> Self {
+        Self { hub: hub.clone(), site: site.borrow().clone() }
+    }
+}
+
+/// Every route. The router is built from nothing else, so [`inventory`] misses none.
+fn routes() -> Vec<(&'static str, MethodRouter<Reloading>)> {
+    let mut routes = vec![
+        ("GET /healthz", get(async || "ok\n")),
+        ("GET /.well-known/agent-card.json", get(a2a::card)),
+        ("POST /.well-known/lazaret/evidence", post(evidence::prove)),
+        ("POST /", post(a2a::jsonrpc)),
+        ("POST /lf.a2a.v1.A2AService/{method}", post(a2a::grpc)),
+        ("GET /agents", get(a2a::directory)),
+        ("POST /agents/{agent}", post(a2a::jsonrpc)),
+        ("POST /agents/{agent}/", post(a2a::jsonrpc)),
+        ("POST /agents/{agent}/lf.a2a.v1.A2AService/{method}", post(a2a::grpc)),
+        ("GET /agents/{agent}/.well-known/agent-card.json", get(a2a::card)),
+        ("* /agents/{agent}/{*rest}", axum::routing::any(a2a::rest)),
+    ];
+    routes.extend(anp::routes().into_iter().chain(acp::routes()));
+    routes.extend(access::routes());
+    routes
+}
+
+/// The routes and A2A methods, for the test that tries each of them without the right to.
+pub(crate) fn inventory() -> Value {
+    let routes: Vec<_> = routes().into_iter().map(|(route, _)| route).collect();
+    json!({ "routes": routes, "methods": a2a::inventory() })
+}
+
+pub(crate) fn router(hub: Arc<Hub>, site: watch::Receiver<Arc<Site>>) -> Router {
+    let add = |router: Router<_>, (route, handler): (&str, _)| {
+        router.route(route.split_once(' ').map_or(route, |(_, path)| path), handler)
+    };
+    let routes = (routes().into_iter().fold(Router::new(), add))
+        .fallback(async || Kind::NotFound.refuse("not_found", "an agent lives at /agents/NAME/"))
+        .with_state(Reloading { hub, site: site.clone() });
+    let without_prefix =
+        move |request| std::future::ready(strip_prefix(site.borrow().prefix(), request));
+    Router::new().fallback_service(routes).layer(axum::middleware::map_request(without_prefix))
+}
+
+fn strip_prefix(prefix: &str, mut request: Request) -> Request {
+    // RFC 8414 puts the path after its own.
+    if request.uri().path().strip_prefix(oauth::METADATA) == Some(prefix) {
+        *request.uri_mut() = http::Uri::from_static(oauth::METADATA);
+    }
+    let rest = request.uri().path_and_query().and_then(|path| path.as_str().strip_prefix(prefix));
+    let rest = rest.filter(|rest| !prefix.is_empty() && rest.starts_with('/'));
+    if let Some(uri) = rest.and_then(|rest| rest.parse().ok()) {
+        *request.uri_mut() = uri;
+    }
+    request
+}

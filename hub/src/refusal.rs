@@ -1,0 +1,95 @@
+//! The one error type: a kind that each protocol maps to its own, a stable code, and a message
+//! that names the cause and says what to do.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+
+/// What went wrong, as far as a protocol or an exit status needs to tell.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A wrong call or configuration.
+    Usage,
+    /// A check or a task that failed.
+    Failed,
+    Unauthenticated,
+    Forbidden,
+    NotFound,
+    TooLarge,
+    TooSlow,
+    Busy,
+    /// A caller has used its share for now.
+    Quota,
+    Internal,
+    NotJson,
+    InvalidRequest,
+    UnknownMethod,
+    InvalidParams,
+    TaskNotFound,
+    TaskNotCancelable,
+    PushNotSupported,
+    Unsupported,
+    ContentType,
+    BadAgent,
+    ExtensionRequired,
+    Version,
+}
+
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{message}")]
+pub(crate) struct Refusal {
+    pub(crate) kind: Kind,
+    pub(crate) code: Cow<'static, str>,
+    pub(crate) message: String,
+}
+
+pub(crate) type Result<T, E = Refusal> = std::result::Result<T, E>;
+
+impl Kind {
+    pub(crate) fn refuse(
+        self,
+        code: impl Into<Cow<'static, str>>,
+        message: impl Display,
+    ) -> Refusal {
+        Refusal { kind: self, code: code.into(), message: message.to_string() }
+    }
+}
+
+impl Refusal {
+    /// A fault of the hub's own. The cause goes to the operator, never to the caller.
+    pub(crate) fn internal(cause: impl Display) -> Self {
+        tracing::error!("{cause}");
+        Kind::Internal.refuse("internal", "the hub failed; its operator's log has the cause")
+    }
+
+    pub(crate) fn invalid_params(message: impl Display) -> Self {
+        Kind::InvalidParams.refuse("invalid_params", message)
+    }
+
+    /// A file that the user named, or that the hub keeps, cannot be used.
+    pub(crate) fn file(path: &std::path::Path, cause: impl Display) -> Self {
+        Kind::Usage.refuse("unusable_file", format!("{}: {cause}", path.display()))
+    }
+}
+
+impl From<sqlx::Error> for Refusal {
+    fn from(error: sqlx::Error) -> Self {
+        tracing::error!("the store failed: {error}");
+        store_unavailable()
+    }
+}
+
+impl From<lazaret_runtime::Error> for Refusal {
+    fn from(error: lazaret_runtime::Error) -> Self {
+        let kind = match error {
+            lazaret_runtime::Error::Invalid { .. } | lazaret_runtime::Error::TierUnavailable(_) => {
+                Kind::Usage
+            }
+            _ => Kind::Failed,
+        };
+        kind.refuse(error.code(), error)
+    }
+}
+
+pub(crate) fn store_unavailable() -> Refusal {
+    Kind::Busy.refuse("store_unavailable", "the hub cannot use its store; try again later")
+}

@@ -1,0 +1,139 @@
+//! Takes up a changed configuration. Running tasks keep the agents that they started with, and a
+//! configuration that does not load leaves the old one in place.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use lazaret_provenance::Hash;
+use tokio::signal::unix::Signal;
+use tokio::sync::{Mutex, watch};
+use tokio_rustls::TlsAcceptor;
+
+use super::{tee, tls};
+use crate::agents::Site;
+use crate::config::{Config, Source};
+use crate::hub::Hub;
+use crate::log::Event;
+use crate::refusal::{Kind, Result};
+
+/// An edit counts once the file has read the same twice this far apart, so that one which is
+/// half saved does not.
+const LOOK: Duration = Duration::from_millis(500);
+
+#[derive(Debug)]
+pub(crate) struct Reloader {
+    hub: Arc<Hub>,
+    pub(super) site: watch::Sender<Arc<Site>>,
+    pub(super) tls: watch::Sender<Option<Acceptor>>,
+    turn: Mutex<()>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Acceptor(pub(super) TlsAcceptor);
+
+impl std::fmt::Debug for Acceptor {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Acceptor")
+    }
+}
+
+impl Reloader {
+    pub(super) async fn start(
+        hub: Arc<Hub>,
+        config: Config,
+        bound: std::net::SocketAddr,
+    ) -> Result<Arc<Self>> {
+        let (tls, site) = load(&hub, config, bound, None).await?;
+        Ok(Arc::new(Self {
+            hub,
+            site: watch::Sender::new(site),
+            tls: watch::Sender::new(tls),
+            turn: Mutex::new(()),
+        }))
+    }
+
+    pub(crate) fn site(&self) -> Arc<Site> {
+        self.site.borrow().clone()
+    }
+
+    /// Reads the configuration again, with the agents' files and the certificates that it names.
+    pub(crate) async fn reload(&self) -> Result<Arc<Site>> {
+        let _turn = self.turn.lock().await;
+        let (before, config) = (self.site(), Config::load(&self.hub.config_path)?);
+        let old = &before.config;
+        let fixed: [(&[&str], bool); 4] = [
+            (&["listen"], config.listen == old.listen || config.listen == before.bound),
+            (&["tls"], config.tls.is_some() == old.tls.is_some()),
+            (&["limits", "tasks"], config.limits.tasks == old.limits.tasks),
+            (&["limits", "connections"], config.limits.connections == old.limits.connections),
+        ];
+        if let Some((key, _)) = fixed.iter().find(|(_, same)| !same) {
+            return Err(config
+                .source
+                .mistake(key, format!("a change of `{}` needs a restart", key.join("."))));
+        }
+        let (tls, site) = load(&self.hub, config, before.bound, Some(&before)).await?;
+        self.tls.send_replace(tls);
+        self.site.send_replace(site.clone());
+        tracing::info!("the configuration was reloaded");
+        Ok(site)
+    }
+
+    /// The site, brought up to date if the file has changed since it was loaded.
+    pub(crate) async fn current(&self) -> Result<Arc<Site>> {
+        match Source::read(&self.hub.config_path)?.text() == self.site().config.source.text() {
+            true => Ok(self.site()),
+            false => self.reload().await,
+        }
+    }
+
+    /// Reloads on each edit of the file and on each SIGHUP, for as long as it is polled.
+    pub(super) async fn watch(self: Arc<Self>, mut hangups: Signal) {
+        let mut tried = Some(self.site().config.source.text().to_owned());
+        let mut seen = tried.clone();
+        loop {
+            let outcome = match tokio::time::timeout(LOOK, hangups.recv()).await {
+                Ok(_) => self.reload().await,
+                Err(_) => {
+                    let now = Source::read(&self.hub.config_path)
+                        .ok()
+                        .map(|source| source.text().to_owned());
+                    let earlier = std::mem::replace(&mut seen, now);
+                    if seen != earlier || seen == tried {
+                        continue;
+                    }
+                    tried.clone_from(&seen);
+                    self.current().await
+                }
+            };
+            if let Err(refusal) = outcome {
+                tracing::error!(
+                    "the old configuration stays: {}",
+                    crate::text::harmless(&refusal.message)
+                );
+            }
+        }
+    }
+}
+
+async fn load(
+    hub: &Hub,
+    config: Config,
+    bound: std::net::SocketAddr,
+    before: Option<&Site>,
+) -> Result<(Option<Acceptor>, Arc<Site>)> {
+    let identity = config.tls.as_ref().map(|tls| tls::Identity::read(&config, tls)).transpose()?;
+    let prover = tee::prover(&config, identity.as_ref()).await?;
+    let mut site = Site::load(hub, config, bound, before).await?;
+    site.prover = prover;
+    let acceptor = |identity: tls::Identity| identity.acceptor(site.providers.client_authorities());
+    let tls = identity.map(acceptor).transpose()?.map(Acceptor);
+    let digest = Hash::of(&[site.config.source.text().as_bytes()]);
+    hub.store.log(Event::ConfigLoaded { digest }.entry()?).await?;
+    hub.admission.enforce(&site);
+    Ok((tls, Arc::new(site)))
+}
+
+pub(crate) fn not_serving() -> crate::refusal::Refusal {
+    Kind::Failed.refuse("not_serving", "no hub is serving this configuration; run `lazaret serve`")
+}

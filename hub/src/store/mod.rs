@@ -1,0 +1,131 @@
+//! The durable store, in SQLite. Its interface is whole operations: each commits with its log
+//! entries or not at all, and returns only once it is on disk.
+
+mod change;
+mod collateral;
+mod lodged;
+mod log;
+mod partners;
+mod sandboxes;
+mod secrets;
+mod single_use;
+mod spent;
+mod tasks;
+mod usage;
+mod webhooks;
+mod writer;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use chrono::{DateTime, Utc};
+use lazaret_provenance::Entry;
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+use sqlx::{Connection, SqliteConnection, SqlitePool};
+use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
+
+pub(crate) use change::{Arrival, Change, Counterpart, id_reused};
+pub(crate) use collateral::StoredCollateral;
+pub(crate) use log::Head;
+pub(crate) use partners::{Issued, NewCredential, Partner, Role};
+pub(crate) use sandboxes::TaskUsage;
+pub(crate) use tasks::{Detail, Filter, Scope, StoredTask, Unfinished};
+pub(crate) use usage::{Allowance, Span};
+pub(crate) use webhooks::{Owed, SealedWebhook};
+use writer::Writer;
+
+use crate::refusal::{Refusal, Result};
+
+/// Each step takes a database from the format before it to the next. None is ever edited.
+const MIGRATIONS: &[&str] = &[include_str!("schema.sql")];
+
+type Query = sqlx::query::Query<'static, sqlx::Sqlite, sqlx::sqlite::SqliteArguments>;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Store {
+    writer: Writer,
+    readers: SqlitePool,
+    /// Woken by each commit, which may have brought log entries.
+    committed: Arc<Notify>,
+    /// Woken when the outbox has grown.
+    queued: Arc<Notify>,
+    spending: Arc<single_use::Spending>,
+    _spender: Arc<AbortOnDropHandle<()>>,
+}
+
+impl Store {
+    pub(crate) async fn open(path: &Path) -> Result<Self> {
+        let options = SqliteConnectOptions::new()
+            .filename(path)
+            .create_if_missing(true)
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Full);
+        let unusable = |error: sqlx::Error| Refusal::file(path, error);
+        let mut connection = SqliteConnection::connect_with(&options).await.map_err(unusable)?;
+        let format = migrate(&mut connection).await.map_err(unusable)?;
+        if format > MIGRATIONS.len() {
+            return Err(Refusal::file(path, format!("format {format} needs a newer Lazaret")));
+        }
+        let readers = SqlitePoolOptions::new()
+            .max_connections(4)
+            .test_before_acquire(false)
+            .connect_lazy_with(options.pragma("query_only", "on"));
+        let committed = Arc::new(Notify::new());
+        let writer = Writer::start(connection, committed.clone());
+        let spending = Arc::<single_use::Spending>::default();
+        let spender = AbortOnDropHandle::new(tokio::spawn(spending.clone().serve(writer.clone())));
+        Ok(Self {
+            writer,
+            spending,
+            _spender: Arc::new(spender),
+            readers,
+            committed,
+            queued: Arc::default(),
+        })
+    }
+
+    /// Runs the statements, and logs the entry if they changed any row.
+    async fn change_all(&self, queries: Vec<Query>, entry: Option<Entry>) -> Result<bool> {
+        let change = self.writer.write(move |db| {
+            Box::pin(async move {
+                let mut changed = 0;
+                for query in queries {
+                    changed += query.execute(&mut *db).await?.rows_affected();
+                }
+                if changed > 0 {
+                    log::append(db, entry.as_slice()).await?;
+                }
+                Ok(changed > 0)
+            })
+        });
+        change.await
+    }
+
+    /// Returns after the next commit, or at once if there was one since the last call.
+    pub(crate) async fn committed(&self) {
+        self.committed.notified().await;
+    }
+}
+
+/// Brings the database up to date, and returns the format that it had.
+async fn migrate(connection: &mut SqliteConnection) -> sqlx::Result<usize> {
+    let found: u32 = sqlx::query_scalar("PRAGMA user_version").fetch_one(&mut *connection).await?;
+    for (format, step) in (1..).zip(MIGRATIONS).skip(found as usize) {
+        let script = format!("BEGIN; {step} PRAGMA user_version = {format}; COMMIT;");
+        sqlx::raw_sql(sqlx::AssertSqlSafe(script)).execute(&mut *connection).await?;
+    }
+    Ok(found as usize)
+}
+
+fn time(microseconds: i64) -> DateTime<Utc> {
+    DateTime::from_timestamp_micros(microseconds).unwrap_or_default()
+}
+
+fn encode(value: &impl serde::Serialize) -> sqlx::Result<String> {
+    serde_json::to_string(value).map_err(|error| sqlx::Error::Encode(error.into()))
+}
+
+fn decode<T: serde::de::DeserializeOwned>(text: &str) -> sqlx::Result<T> {
+    serde_json::from_str(text).map_err(|error| sqlx::Error::Decode(error.into()))
+}

@@ -1,0 +1,211 @@
+//! Partners and trusted issuers, the credentials that the hub has issued, and revocations.
+
+use chrono::{DateTime, Utc};
+use lazaret_provenance::Entry;
+use serde::{Deserialize, Serialize};
+
+use super::{Store, decode, encode, time};
+use crate::config::Quota;
+use crate::refusal::Result;
+
+/// What the operator trusts a DID to do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Role {
+    /// Call, with a credential from the hub.
+    Partner,
+    /// Issue credentials to others.
+    Issuer,
+}
+
+/// A partner's or issuer's present terms. They bound all its credentials, older ones too.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Partner {
+    pub(crate) did: String,
+    pub(crate) name: Option<String>,
+    pub(crate) agents: Vec<String>,
+    pub(crate) attestation: Option<String>,
+    pub(crate) quota: Option<Quota>,
+    /// How many times its credentials may be passed on.
+    pub(crate) depth: u8,
+    pub(crate) admitted: DateTime<Utc>,
+    pub(crate) expires: DateTime<Utc>,
+    pub(crate) revoked: Option<DateTime<Utc>>,
+    /// Unlike `revoked`, this stays when it is admitted again.
+    #[serde(skip)]
+    pub(crate) last_revoked: Option<DateTime<Utc>>,
+}
+
+/// A credential that the hub issued.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Issued {
+    pub(crate) id: String,
+    pub(crate) partner: String,
+    /// The hub's key that signed it.
+    pub(crate) issuer: String,
+    pub(crate) budget: Option<u32>,
+    pub(crate) expires: DateTime<Utc>,
+    pub(crate) revoked: Option<DateTime<Utc>>,
+}
+
+impl Role {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Partner => "partner",
+            Self::Issuer => "issuer",
+        }
+    }
+}
+
+type PartnerRow = (
+    String,
+    Option<String>,
+    String,
+    Option<String>,
+    Option<String>,
+    u8,
+    i64,
+    i64,
+    bool,
+    Option<i64>,
+);
+
+fn partner(row: PartnerRow) -> Result<Partner> {
+    let (did, name, agents, attestation, quota, depth, admitted, expires, revoked, last) = row;
+    let (agents, quota) = (decode(&agents)?, quota.as_deref().map(decode).transpose()?);
+    let (admitted, expires, last_revoked) = (time(admitted), time(expires), last.map(time));
+    let revoked = last_revoked.filter(|_| revoked);
+    Ok(Partner {
+        did,
+        name,
+        agents,
+        attestation,
+        quota,
+        depth,
+        admitted,
+        expires,
+        revoked,
+        last_revoked,
+    })
+}
+
+/// A new credential, with its text and its place in a status list.
+pub(crate) struct NewCredential {
+    pub(crate) issued: Issued,
+    pub(crate) document: String,
+    pub(crate) place: (String, u32),
+}
+
+impl Store {
+    /// Sets a DID's terms, and records any credential that was issued under them.
+    pub(crate) async fn set_terms(
+        &self,
+        role: Role,
+        terms: Partner,
+        credential: Option<NewCredential>,
+        entry: Entry,
+    ) -> Result<()> {
+        let set = sqlx::query(
+            "INSERT INTO partners VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, 0, NULL)
+             ON CONFLICT DO UPDATE SET name = ?3, agents = ?4, attestation = ?5, quota = ?6,
+                 depth = ?7, admitted_at = ?8, expires_at = ?9, revoked = 0",
+        );
+        let set = (set.bind(role.name()).bind(terms.did).bind(terms.name))
+            .bind(encode(&terms.agents)?)
+            .bind(terms.attestation)
+            .bind(terms.quota.as_ref().map(encode).transpose()?)
+            .bind(terms.depth)
+            .bind(terms.admitted.timestamp_micros())
+            .bind(terms.expires.timestamp_micros());
+        let record = credential.map(|NewCredential { issued, document, place: (list, index) }| {
+            let record =
+                sqlx::query("INSERT INTO credentials VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL)");
+            let record =
+                record.bind(issued.id).bind(issued.partner).bind(issued.issuer).bind(issued.budget);
+            record.bind(document).bind(list).bind(index).bind(issued.expires.timestamp_micros())
+        });
+        self.change_all([set].into_iter().chain(record).collect(), Some(entry)).await.map(drop)
+    }
+
+    /// Revokes a DID and, for good, the credentials that the hub issued to it as a partner.
+    /// False if it is unknown.
+    pub(crate) async fn revoke_partner(&self, role: Role, did: &str, entry: Entry) -> Result<bool> {
+        let statements = [
+            "UPDATE partners SET revoked_at = iif(revoked, revoked_at, ?1), revoked = 1
+             WHERE did = ?2 AND role = ?3",
+            "UPDATE credentials SET revoked_at = coalesce(revoked_at, ?1)
+             WHERE partner = ?2 AND ?3 = 'partner'",
+        ];
+        let now = Utc::now().timestamp_micros();
+        let query =
+            |statement| sqlx::query(statement).bind(now).bind(did.to_owned()).bind(role.name());
+        self.change_all(statements.map(query).into(), Some(entry)).await
+    }
+
+    /// Revokes a credential of the hub's own, or of this issuer. False if the hub issued no such.
+    pub(crate) async fn revoke_credential(
+        &self,
+        issuer: Option<&str>,
+        id: &str,
+        entry: Entry,
+    ) -> Result<bool> {
+        let (now, id) = (Utc::now().timestamp_micros(), id.to_owned());
+        let query = match issuer.map(String::from) {
+            None => sqlx::query("UPDATE credentials SET revoked_at = coalesce(revoked_at, ?) WHERE id = ?").bind(now).bind(id),
+            Some(issuer) => sqlx::query(
+                "INSERT INTO revocations VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET revoked_at = revoked_at",
+            )
+            .bind(issuer).bind(id).bind(now),
+        };
+        self.change_all(vec![query], Some(entry)).await
+    }
+
+    pub(crate) async fn partners(&self, role: Role) -> Result<Vec<Partner>> {
+        let rows = sqlx::query_as(
+            "SELECT did, name, agents, attestation, quota, depth, admitted_at, expires_at, revoked,
+                    revoked_at
+             FROM partners WHERE role = ? ORDER BY admitted_at, did",
+        );
+        rows.bind(role.name()).fetch_all(&self.readers).await?.into_iter().map(partner).collect()
+    }
+
+    /// The hub's credentials that had not expired a month ago, since a task can outlive its
+    /// credential, and each partner's last. The oldest is first.
+    pub(crate) async fn credentials(&self) -> Result<Vec<Issued>> {
+        let rows = sqlx::query_as(
+            "SELECT id, partner, issuer, budget, expires_at, revoked_at FROM credentials
+             WHERE expires_at > ? OR rowid IN (SELECT max(rowid) FROM credentials GROUP BY partner)
+             ORDER BY rowid",
+        );
+        let issued =
+            |(id, partner, issuer, budget, expires, revoked): (_, _, _, _, _, Option<_>)| Issued {
+                id,
+                partner,
+                issuer,
+                budget,
+                expires: time(expires),
+                revoked: revoked.map(time),
+            };
+        let rows = rows
+            .bind((Utc::now() - chrono::Days::new(31)).timestamp_micros())
+            .fetch_all(&self.readers)
+            .await?;
+        Ok(rows.into_iter().map(issued).collect())
+    }
+
+    /// Other issuers' credentials that the operator has revoked: issuer, id and when.
+    pub(crate) async fn revocations(&self) -> Result<Vec<(String, String, DateTime<Utc>)>> {
+        let rows: Vec<(_, _, _)> = sqlx::query_as("SELECT issuer, id, revoked_at FROM revocations")
+            .fetch_all(&self.readers)
+            .await?;
+        Ok(rows.into_iter().map(|(issuer, id, at)| (issuer, id, time(at))).collect())
+    }
+
+    /// The entries in use in one of the hub's status lists, and whether each is revoked.
+    pub(crate) async fn status_entries(&self, list: &str) -> Result<Vec<(u32, bool)>> {
+        let rows = sqlx::query_as(
+            "SELECT status_index, revoked_at IS NOT NULL FROM credentials WHERE status_list = ?",
+        );
+        Ok(rows.bind(list).fetch_all(&self.readers).await?)
+    }
+}

@@ -1,0 +1,75 @@
+//! The one connection that writes. Operations that arrive together share a transaction, and so
+//! share its wait for the disk.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use sqlx::SqliteConnection;
+use tokio::sync::{Notify, mpsc, oneshot};
+
+use crate::refusal::{Result, store_unavailable};
+
+const LARGEST_GROUP: usize = 256;
+
+/// Hands an operation's result to its caller. Dropping it instead tells the caller of a failure.
+type Reply = Box<dyn FnOnce() + Send>;
+type Job = Box<dyn FnOnce(&mut SqliteConnection) -> BoxFuture<'_, sqlx::Result<Reply>> + Send>;
+
+#[derive(Debug, Clone)]
+pub(super) struct Writer(mpsc::Sender<Job>);
+
+impl Writer {
+    pub(super) fn start(mut connection: SqliteConnection, committed: Arc<Notify>) -> Self {
+        let (sender, mut jobs) = mpsc::channel(4 * LARGEST_GROUP);
+        tokio::spawn(async move {
+            while let Some(first) = jobs.recv().await {
+                match commit_group(&mut connection, first, &mut jobs).await {
+                    Ok(replies) => {
+                        replies.into_iter().for_each(|reply| reply());
+                        committed.notify_one();
+                    }
+                    Err(error) => {
+                        tracing::error!("the store could not commit: {error}");
+                        // After some errors SQLite has already rolled back, and this one fails.
+                        let _ = sqlx::query("ROLLBACK").execute(&mut connection).await;
+                    }
+                }
+            }
+        });
+        Self(sender)
+    }
+
+    /// Runs `operation` in a transaction. Operations run in the order in which they were queued,
+    /// and a queued one runs even if its caller stops waiting.
+    pub(super) async fn write<T, F>(&self, operation: F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: FnOnce(&mut SqliteConnection) -> BoxFuture<'_, sqlx::Result<T>> + Send + 'static,
+    {
+        let (sender, result) = oneshot::channel();
+        let job: Job = Box::new(move |connection| {
+            Box::pin(async move {
+                let value = operation(connection).await?;
+                Ok(Box::new(move || drop(sender.send(value))) as Reply)
+            })
+        });
+        self.0.send(job).await.map_err(|_| store_unavailable())?;
+        result.await.map_err(|_| store_unavailable())
+    }
+}
+
+async fn commit_group(
+    connection: &mut SqliteConnection,
+    first: Job,
+    jobs: &mut mpsc::Receiver<Job>,
+) -> sqlx::Result<Vec<Reply>> {
+    sqlx::query("BEGIN IMMEDIATE").execute(&mut *connection).await?;
+    let mut replies = vec![first(connection).await?];
+    while replies.len() < LARGEST_GROUP
+        && let Ok(job) = jobs.try_recv()
+    {
+        replies.push(job(connection).await?);
+    }
+    sqlx::query("COMMIT").execute(connection).await?;
+    Ok(replies)
+}

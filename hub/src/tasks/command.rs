@@ -1,0 +1,225 @@
+//! Runs a task as a command in a sandbox of its own: the message becomes its input, and its
+//! output becomes artifacts.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use a2a::{Artifact, Message, Part, PartContent, TaskState};
+use bytes::Bytes;
+use lazaret_runtime::{Event, Input, Outcome, Run};
+use tokio::time::{Instant, sleep_until};
+
+use super::ending::Ending;
+use super::progress::{Join, Progress};
+use crate::admission::Admitted;
+use crate::agents::{Enrolled, Notice, Observer, Sandboxes, Used, bound_to};
+use crate::refusal::{Refusal, Result};
+
+/// The id of the artifact that holds standard output.
+pub(crate) const STDOUT: &str = "stdout";
+/// Output that follows other output this closely shares an event with it. An event costs hundreds
+/// of bytes, and a program may write one byte at a time.
+const GATHER: Duration = Duration::from_millis(20);
+
+/// A command that has been given its task.
+pub(super) struct Started {
+    run: Run,
+    since: Instant,
+    _enrolled: Enrolled,
+}
+
+impl Started {
+    pub(super) fn used(&self) -> Used {
+        Used::of(self.run.usage()).over(self.since.elapsed())
+    }
+}
+
+/// Leaves the command in `started`, so that its use can be read however the task ends.
+pub(super) async fn run(
+    admitted: &Admitted,
+    sandboxes: &Sandboxes,
+    message: Message,
+    progress: &mut Progress,
+    observer: Observer,
+    started: &mut Option<Started>,
+) -> Result<Ending> {
+    let agent = admitted.agent();
+    let _turn = agent.turns.acquire().await.map_err(Refusal::internal)?;
+    let (sandbox, gateway) = sandboxes.take(observer).await?;
+    let (facts, task) = (sandbox.facts(), &progress.trail.task);
+    let _enrolled = sandboxes.residents.enrol(facts, &agent.name, task, admitted.partner());
+    let killed = _enrolled.killed.clone();
+    progress.start_working(&bound_to(facts)).await?;
+
+    let _presence = gateway.enter(&progress.trail);
+    let (since, run) = (Instant::now(), sandbox.run(input(message)?, gateway.egress()));
+    let Started { run, .. } = started.insert(Started { run, since, _enrolled });
+    let (mut stdout, mut quiet_until) = (Stdout::default(), Instant::now());
+    let ending = loop {
+        let event = tokio::select! {
+            event = run.next() => Some(event),
+            () = sleep_until(quiet_until), if stdout.has_news() => None,
+            () = gateway.denied_too_often() => break Ending::denied_too_often(),
+            () = killed.cancelled() => break Ending::killed(),
+        };
+        match event {
+            None => {}
+            Some(Some(Event::Stdout(bytes))) => stdout.all.extend_from_slice(&bytes),
+            Some(Some(Event::Stderr(bytes))) => gateway.tell(Notice::printed(&bytes)).await,
+            Some(Some(Event::File { name, bytes })) => {
+                progress.artifact(
+                    file(format!("file:{name}"), name, bytes.into()),
+                    Join::Replace,
+                    Some(true),
+                    None,
+                );
+            }
+            Some(Some(Event::Ended(Outcome::Exited(0)))) => {
+                break Ending::of_agent(TaskState::Completed, None);
+            }
+            Some(Some(Event::Ended(outcome))) => break outcome.into(),
+            Some(_) => break Outcome::Fault("it ended without an outcome".into()).into(),
+        }
+        if stdout.has_news()
+            && quiet_until <= Instant::now()
+            && let Some((chunk, join)) = stdout.take()
+        {
+            progress.artifact(chunk, join, Some(false), None);
+            quiet_until = Instant::now() + GATHER;
+        }
+    };
+    if let Some((chunk, join)) = stdout.finish() {
+        progress.artifact(chunk, join, Some(true), None);
+    }
+    Ok(ending)
+}
+
+fn input(message: Message) -> Result<Input> {
+    let whole = serde_json::to_vec(&message).map_err(Refusal::internal)?;
+    let (mut texts, mut files, mut taken) = (Vec::new(), Vec::new(), HashSet::new());
+    for (number, part) in (1..).zip(message.parts) {
+        match part.content {
+            PartContent::Text(text) => texts.push(text),
+            PartContent::Raw(bytes) => {
+                let name = file_name(part.filename.as_deref(), number, &taken);
+                taken.insert(name.clone());
+                files.push((name, Bytes::from(bytes)));
+            }
+            PartContent::Url(_) | PartContent::Data(_) => {}
+        }
+    }
+    Ok(Input { stdin: texts.join("\n").into(), message: whole.into(), files })
+}
+
+/// The part's own name less any folders, or one made from its number where that cannot be had.
+fn file_name(given: Option<&str>, number: usize, taken: &HashSet<String>) -> String {
+    let base = given.and_then(|name| name.rsplit(['/', '\\']).next()).unwrap_or_default();
+    let own = (!base.is_empty()).then(|| [base.to_owned(), format!("part-{number}-{base}")]);
+    let numbered = (number..).map(|number| format!("part-{number}"));
+    (own.into_iter().flatten().chain(numbered))
+        .find(|name| Input::is_file_name(name) && !taken.contains(name))
+        .unwrap_or_default()
+}
+
+fn artifact(artifact_id: String, name: String, part: Part) -> Artifact {
+    let (name, parts) = (Some(name), vec![part]);
+    Artifact { artifact_id, name, description: None, parts, metadata: None, extensions: None }
+}
+
+fn file(id: String, name: String, bytes: Vec<u8>) -> Artifact {
+    let media_type = mime_guess::from_path(&name).first_or_octet_stream();
+    let part = Part::raw(bytes).with_filename(&name).with_media_type(media_type.as_ref());
+    artifact(id, name, part)
+}
+
+/// Standard output. It streams as text, never splitting a character. If it turns out not to be
+/// text, streaming stops and the whole of it replaces the artifact as a file.
+#[derive(Default)]
+struct Stdout {
+    all: Vec<u8>,
+    sent: usize,
+    looked_at: usize,
+    binary: bool,
+}
+
+impl Stdout {
+    fn has_news(&self) -> bool {
+        !self.binary && self.looked_at < self.all.len()
+    }
+
+    /// The whole characters that have not been sent.
+    fn take(&mut self) -> Option<(Artifact, Join)> {
+        self.looked_at = self.all.len();
+        let unsent = self.all.get(self.sent..).filter(|_| !self.binary)?;
+        let broken = str::from_utf8(unsent).is_err_and(|error| error.error_len().is_some());
+        self.binary = broken || unsent.contains(&0);
+        let text = unsent.utf8_chunks().next()?.valid();
+        if self.binary || text.is_empty() {
+            return None;
+        }
+        let join = if self.sent == 0 { Join::Replace } else { Join::Continue };
+        self.sent += text.len();
+        Some((artifact(STDOUT.into(), STDOUT.into(), Part::text(text)), join))
+    }
+
+    fn finish(mut self) -> Option<(Artifact, Join)> {
+        let last = self.take();
+        if self.sent < self.all.len() {
+            return Some((file(STDOUT.into(), "stdout.bin".into(), self.all), Join::Replace));
+        }
+        let end = artifact(STDOUT.into(), STDOUT.into(), Part::text(""));
+        last.or((self.sent > 0).then_some((end, Join::Continue)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::SmallRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    /// What a subscriber holds after `bytes` arrive in pieces, and whether it is still text.
+    fn received(mut bytes: &[u8], random: &mut SmallRng) -> (Vec<u8>, bool) {
+        let (mut stdout, mut chunks) = (Stdout::default(), Vec::new());
+        while !bytes.is_empty() {
+            let piece = bytes.split_off(..random.random_range(1..=bytes.len().min(5))).unwrap();
+            stdout.all.extend_from_slice(piece);
+            chunks.extend(random.random::<bool>().then(|| stdout.take()).flatten());
+        }
+        let mut held = (Vec::new(), true);
+        for (mut chunk, join) in chunks.into_iter().chain(stdout.finish()) {
+            match (chunk.parts.remove(0).content, join) {
+                (PartContent::Text(text), Join::Continue) => held.0.extend(text.bytes()),
+                (PartContent::Text(text), Join::Replace) => held = (text.into(), true),
+                (PartContent::Raw(bytes), Join::Replace) => held = (bytes, false),
+                other => panic!("{other:?}"),
+            }
+        }
+        held
+    }
+
+    #[test]
+    fn output_arrives_whole_however_it_is_split() {
+        let mut random = SmallRng::seed_from_u64(7);
+        let text = "aé→😀\n".repeat(4).into_bytes();
+        for _ in 0..200 {
+            assert_eq!(received(&text, &mut random), (text.clone(), true));
+            for tail in [&b"\xff tail"[..], b"\0", b"\xf0\x9f"] {
+                let binary = [&text, tail].concat();
+                assert_eq!(received(&binary, &mut random), (binary, false));
+            }
+        }
+    }
+
+    #[test]
+    fn every_file_gets_a_safe_name_of_its_own() {
+        let names = ["../../etc/passwd", "C:\\Users\\a\\passwd", "message.json", "..", "a\nb", ""];
+        let parts = names.map(|name| Part::raw(vec![1]).with_filename(name));
+        let input = input(Message::new(a2a::Role::User, parts.into())).unwrap();
+        let names: Vec<_> = input.files.iter().map(|(name, _)| name).collect();
+        let expected =
+            ["passwd", "part-2-passwd", "part-3-message.json", "part-4-..", "part-5", "part-6"];
+        assert_eq!(names, expected);
+    }
+}

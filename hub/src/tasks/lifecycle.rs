@@ -1,0 +1,245 @@
+//! A task's life from acceptance to its end. Each runs in a Tokio task of its own, so a caller
+//! that hangs up changes nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use a2a::{Task, TaskState};
+use futures_util::stream::{self, StreamExt};
+use tokio::sync::{OwnedSemaphorePermit, TryAcquireError, mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+
+use super::conversation::{Conversation, Start};
+use super::ending::Ending;
+use super::feed::{Feed, Subscription};
+use super::line::Line;
+use super::progress::{Progress, status};
+use super::tenant::Tenant;
+use super::{
+    FollowUp, Live, PROVENANCE_EXTENSION, Tasks, Turn, admission_event, command, id, stopping,
+};
+use crate::admission::Admitted;
+use crate::agents::{Backend, Observer};
+use crate::log::{Trail, new_salt};
+use crate::refusal::{Kind, Refusal, Result};
+use crate::store::{Arrival, Change, Scope};
+
+const RETRY: Duration = Duration::from_secs(1);
+
+/// A task that has been checked and not yet stored.
+struct Accepted {
+    admitted: Admitted,
+    turn: Turn,
+    progress: Progress,
+    observer: Observer,
+    _room: OwnedSemaphorePermit,
+}
+
+impl Tasks {
+    /// Stores a new task and starts it. Returns it as stored, with everything that follows.
+    pub(super) async fn start(
+        self: &Arc<Self>,
+        admitted: &Admitted,
+        mut turn: Turn,
+        arrival: Arrival,
+        received: &[u8],
+        observer: Observer,
+    ) -> Result<(Task, Subscription)> {
+        let _room = self.room.clone().try_acquire_owned().map_err(|error| match error {
+            TryAcquireError::Closed => stopping(),
+            TryAcquireError::NoPermits => Kind::Busy.refuse(
+                "too_many_tasks",
+                "the hub holds as many tasks as `limits.tasks` allows; try again",
+            ),
+        })?;
+        let (id, new_context) = (id::new(&admitted.agent().name), || Uuid::new_v4().to_string());
+        let context_id = turn.message.context_id.get_or_insert_with(new_context).clone();
+        turn.message.task_id = Some(id.clone());
+
+        let simulated = admitted.agent().is_simulated().await? || admitted.simulated();
+        let salt = new_salt()?;
+        let entry = admission_event(admitted, &salt, &turn.message, received).entry_for(
+            Some(&id),
+            None,
+            simulated,
+        )?;
+        let trail = Trail { task: id.clone(), admission: entry.hash(), salt, simulated };
+        let status = status(TaskState::Submitted, None);
+        let provenance = serde_json::json!({
+            "entry": trail.admission,
+            "salt": salt,
+            "simulated": simulated,
+            "accepted": status.timestamp,
+        });
+        let task = Task {
+            id,
+            context_id,
+            status,
+            artifacts: None,
+            history: Some(vec![turn.message.clone()]),
+            metadata: Some([(PROVENANCE_EXTENSION.into(), provenance)].into()),
+        };
+        let mut change = Change::new(&task, &task.status, vec![entry])?;
+        change.set_message(0, &turn.message)?;
+        let feed = Feed::new(task, !admitted.agent().config.is_command());
+        let subscribed = feed.subscribe(Task::clone);
+
+        let (acknowledge, stored) = oneshot::channel();
+        let progress = Progress::new(trail, feed, self.store.clone());
+        let accepted = Accepted { admitted: admitted.clone(), turn, progress, observer, _room };
+        self.running.spawn(self.clone().live_out(accepted, change, arrival, acknowledge));
+        stored.await.map_err(|_| stopping())??;
+        Ok(subscribed)
+    }
+
+    /// Makes a task live, and returns where its cancel and its later messages arrive.
+    pub(super) fn register(
+        &self,
+        scope: Scope,
+        Progress { trail, feed, .. }: &Progress,
+    ) -> (CancellationToken, mpsc::Receiver<FollowUp>) {
+        let ((follow_ups, inbox), cancel) = (mpsc::channel(1), CancellationToken::new());
+        let live = Live {
+            scope,
+            trail: trail.clone(),
+            feed: feed.clone(),
+            cancel: cancel.clone(),
+            follow_ups,
+        };
+        self.live().insert(trail.task.clone(), live);
+        (cancel, inbox)
+    }
+
+    async fn live_out(
+        self: Arc<Self>,
+        accepted: Accepted,
+        creation: Change,
+        arrival: Arrival,
+        acknowledge: oneshot::Sender<Result<()>>,
+    ) {
+        let Accepted { admitted, mut turn, mut progress, observer, _room } = accepted;
+        let _memory = turn.memory.take();
+        let trail = progress.trail.clone();
+        // Registered first, so that a stored task which has not ended is always live.
+        let (cancel, inbox) = self.register(admitted.scope(), &progress);
+        let (partner, allowances) = (admitted.partner().map(String::from), admitted.allowances());
+        let stored = CancellationToken::new();
+        let create = async {
+            let created =
+                self.store.create_task(partner, allowances, &trail, creation, arrival).await;
+            created.as_ref().map_or(&cancel, |()| &stored).cancel();
+            let _ = acknowledge.send(created);
+        };
+        let work = async {
+            // A command's first step is itself a change of the task, which fails if there is no
+            // such task. So it need not wait, and the two can share one commit.
+            if !admitted.agent().config.is_command() {
+                cancel.run_until_cancelled(stored.cancelled()).await;
+            }
+            let stop = self.stop(admitted.withdrawn(), &cancel, &observer);
+            let Backend::Command(sandboxes) = &admitted.agent().backend else {
+                let tenant = Tenant::of(&admitted, &observer);
+                let start = (None, Start::With(turn.into(), observer.clone()));
+                return self.converse(&tenant, start, &mut progress, inbox, stop).await;
+            };
+            let (message, mut started) = (turn.message, None);
+            let running = command::run(
+                &admitted,
+                sandboxes,
+                message,
+                &mut progress,
+                observer.clone(),
+                &mut started,
+            );
+            let ending = tokio::select! {
+                biased;
+                ending = stop => ending,
+                ending = running => ending.unwrap_or_else(Ending::from),
+            };
+            progress.used = started.map(|started| started.used());
+            Some(ending)
+        };
+        let ((), ending) = tokio::join!(biased; create, work);
+        self.conclude(progress, ending.filter(|_| stored.is_cancelled())).await;
+    }
+
+    /// Stores how a task ended, if it did, and lets it go.
+    pub(super) async fn conclude(&self, mut progress: Progress, ending: Option<Ending>) {
+        if let Some(ending) = ending {
+            // An ending that cannot be stored is not announced. The next start fails the task.
+            while progress.finish(&ending).await.is_err() && !self.stopping.is_cancelled() {
+                tokio::time::sleep(RETRY).await;
+            }
+            tokio::spawn(progress.feed.retire());
+        }
+        self.live().remove(&progress.trail.task);
+    }
+
+    /// Returns when the hub, and not the agent, ends a task.
+    pub(super) async fn stop(
+        &self,
+        withdrawn: impl Future<Output = Refusal>,
+        cancel: &CancellationToken,
+        observer: &Observer,
+    ) -> Ending {
+        tokio::select! {
+            biased;
+            refusal = withdrawn => Ending::canceled(refusal.code, refusal.message),
+            () = cancel.cancelled() => Ending::canceled("canceled", "the caller canceled the task"),
+            () = observer.left() => Ending::canceled("canceled", "its author stopped watching"),
+            () = self.stopping.cancelled() => Ending::interrupted(),
+        }
+    }
+
+    /// Runs a task on an A2A agent until that or `stop` ends it. `None` if it is left waiting for a
+    /// later hub.
+    pub(super) async fn converse(
+        &self,
+        tenant: &Arc<Tenant>,
+        (mut line, start): (Option<Line>, Start),
+        progress: &mut Progress,
+        inbox: mpsc::Receiver<FollowUp>,
+        stop: impl Future<Output = Ending>,
+    ) -> Option<Ending> {
+        let mut answers = stream::empty().boxed();
+        let conversation = Conversation {
+            tenant,
+            progress,
+            inbox,
+            answers: &mut answers,
+            draining: &self.draining,
+            memory: Vec::new(),
+        };
+        let ending = tokio::select! {
+            biased;
+            ending = stop => ending,
+            ending = conversation.run(start, &mut line) => ending,
+        };
+        let Some(line) = line else { return Some(ending) };
+        let can_wait = progress.waiting.is_some() && progress.state() == TaskState::InputRequired;
+        if can_wait && ending.code == "interrupted" {
+            line.park();
+            return None;
+        }
+        progress.used = line.used();
+        if !ending.is_agents_own() {
+            let suspect = ending.state == TaskState::Failed && ending.code != "input_timeout";
+            self.running.spawn(line.abandon(progress.counterpart.task.clone(), answers, suspect));
+        }
+        Some(ending)
+    }
+
+    /// Takes no new task, lets go of those that wait for their callers, gives running ones until
+    /// `patience` returns, and fails the rest.
+    pub(crate) async fn drain(&self, patience: impl Future<Output = ()>) {
+        self.room.close();
+        self.draining.cancel();
+        self.running.close();
+        tokio::select! {
+            () = self.running.wait() => {}
+            () = patience => self.stopping.cancel(),
+        }
+        self.running.wait().await;
+    }
+}

@@ -1,0 +1,142 @@
+//! The task operations that every protocol translates to. Each takes an [`Admitted`], and reaches
+//! only the tasks of its caller on its agent.
+
+mod command;
+mod conversation;
+mod ending;
+mod feed;
+mod id;
+mod lifecycle;
+mod line;
+mod listing;
+mod progress;
+mod reading;
+mod relay;
+mod revival;
+mod sending;
+mod tenant;
+mod weight;
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use a2a::{Message, StreamResponse, Task};
+use futures_util::stream::BoxStream;
+use lazaret_provenance::{Entry, Salt};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub(crate) use command::STDOUT;
+use feed::{Feed, Subscription};
+pub(crate) use id::belongs_to;
+pub(crate) use reading::{is_settled, not_found};
+pub(crate) use sending::Sent;
+
+use crate::admission::Admitted;
+use crate::log::{Digest, Event, Trail};
+use crate::refusal::{Kind, Refusal, Result};
+use crate::store::{Arrival, Scope, Store};
+
+/// The metadata key under which a task names its place in the log.
+pub(crate) const PROVENANCE_EXTENSION: &str = "urn:lazaret:provenance:v1";
+
+/// The hub holds up to three copies of what this counts.
+const MESSAGE_MEMORY: usize = 256 << 20;
+
+/// A message alone, or a task and then what happens to it. An error is the last item.
+pub(crate) type Events = BoxStream<'static, Result<Arc<StreamResponse>>>;
+
+#[derive(Debug)]
+pub(crate) struct Tasks {
+    store: Store,
+    live: Mutex<HashMap<String, Live>>,
+    room: Arc<Semaphore>,
+    /// Bytes of memory for the large messages of live tasks.
+    memory: Arc<Semaphore>,
+    running: TaskTracker,
+    draining: CancellationToken,
+    stopping: CancellationToken,
+}
+
+/// A task that has not ended.
+#[derive(Debug, Clone)]
+struct Live {
+    scope: Scope,
+    trail: Trail,
+    feed: Feed,
+    cancel: CancellationToken,
+    follow_ups: mpsc::Sender<FollowUp>,
+}
+
+/// A caller's message on its way to the agent.
+#[derive(Debug)]
+struct Turn {
+    message: Message,
+    metadata: progress::Metadata,
+    accepted_output_modes: Option<Vec<String>>,
+    extensions: Vec<String>,
+    /// Set until the sender is given either the task or the agent's refusal, whichever takes it.
+    unanswered: Arc<AtomicBool>,
+    /// Held for as long as the task holds the message.
+    memory: Option<OwnedSemaphorePermit>,
+}
+
+/// A turn for a task that is waiting for one.
+#[derive(Debug)]
+struct FollowUp {
+    turn: Turn,
+    arrival: Arrival,
+    entry: Entry,
+    answer: oneshot::Sender<Result<(Task, Subscription)>>,
+}
+
+impl Tasks {
+    pub(crate) fn new(store: Store, most: usize) -> Arc<Self> {
+        let (live, running, draining, stopping) = Default::default();
+        Arc::new(Self {
+            store,
+            live,
+            room: Arc::new(Semaphore::new(most)),
+            memory: Arc::new(Semaphore::new(MESSAGE_MEMORY)),
+            running,
+            draining,
+            stopping,
+        })
+    }
+
+    fn live(&self) -> MutexGuard<'_, HashMap<String, Live>> {
+        self.live.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn admission_event<'a>(
+    admitted: &'a Admitted,
+    salt: &Salt,
+    message: &Message,
+    received: &[u8],
+) -> Event<'a> {
+    Event::Admission {
+        agent: &admitted.agent().name,
+        caller: admitted.caller(),
+        partner: admitted.partner(),
+        credential: admitted.credential(),
+        delegations: admitted.delegations(),
+        provider: admitted.provider(),
+        appraisal: admitted.attested().map(|attested| attested.appraisal),
+        request: Digest::of(salt, received),
+        parts: message.parts.chunks(1).map(|part| progress::digest(salt, part)).collect(),
+    }
+}
+
+fn not_waiting() -> Refusal {
+    Kind::Unsupported.refuse(
+        "task_not_waiting",
+        "the task is still working, and takes a message only when it asks for one",
+    )
+}
+
+pub(crate) fn stopping() -> Refusal {
+    Kind::Busy.refuse("hub_stopping", "the hub is stopping; try again shortly")
+}

@@ -1,0 +1,335 @@
+//! Records what a running task does. A new state is stored, with its log entries, before anyone
+//! hears of it. Artifact chunks are streamed at once, and stored with the next state.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use a2a::{
+    Artifact, Message, Part, PartContent, StreamResponse, Task, TaskArtifactUpdateEvent, TaskState,
+    TaskStatus, TaskStatusUpdateEvent,
+};
+use chrono::{SubsecRound, Utc};
+use lazaret_provenance::{Entry, Salt};
+use serde_json::Value;
+
+use super::ending::{Ending, Form};
+use super::feed::{Feed, Item, Opening, is_waiting};
+use super::revival::Waiting;
+use crate::agents::Used;
+use crate::log::{Digest, Event, Trail};
+use crate::refusal::{Refusal, Result};
+use crate::store::{Arrival, Change, Counterpart, Store};
+
+pub(super) type Metadata = Option<HashMap<String, Value>>;
+
+/// How a chunk joins the artifact that has its id.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Join {
+    Replace,
+    Append,
+    /// Text that continues the artifact's last part.
+    Continue,
+}
+
+#[derive(Debug)]
+pub(super) struct Progress {
+    pub(super) trail: Trail,
+    pub(super) feed: Feed,
+    pub(super) store: Store,
+    /// The agent's own names for this task and its context.
+    pub(super) counterpart: Counterpart,
+    /// Stored with the task while it waits for input, if it can outlive the hub.
+    pub(super) waiting: Option<Waiting>,
+    /// What it has used in a sandbox, for its outcome.
+    pub(super) used: Option<Used>,
+    /// The positions of artifacts that have changed since they were last stored, or last logged.
+    unsaved: BTreeSet<usize>,
+    unlogged: BTreeSet<usize>,
+    saved_messages: usize,
+}
+
+/// A task as it stood before a message that its agent may yet refuse.
+#[derive(Debug)]
+pub(super) struct Before {
+    pub(super) status: TaskStatus,
+    messages: usize,
+    message_id: String,
+    webhook: Option<String>,
+}
+
+/// A2A's timestamps have milliseconds, and paging relies on the stored time being the shown one.
+pub(super) fn status(state: TaskState, message: Option<Message>) -> TaskStatus {
+    TaskStatus { state, message, timestamp: Some(Utc::now().trunc_subsecs(3)) }
+}
+
+/// The hash of the parts' contents, one after another.
+pub(super) fn digest(salt: &Salt, parts: &[Part]) -> Digest {
+    let content = |part: &'_ Part| -> Vec<u8> {
+        match &part.content {
+            PartContent::Text(text) | PartContent::Url(text) => text.as_bytes().into(),
+            PartContent::Raw(bytes) => bytes.clone(),
+            PartContent::Data(value) => value.to_string().into(),
+        }
+    };
+    Digest::of(salt, &parts.iter().map(content).collect::<Vec<_>>().concat())
+}
+
+fn history(task: &Task) -> &[Message] {
+    task.history.as_deref().unwrap_or_default()
+}
+
+impl Progress {
+    pub(super) fn new(trail: Trail, feed: Feed, store: Store) -> Self {
+        let saved_messages = feed.read(|task| history(task).len());
+        let (unsaved, unlogged, counterpart, waiting, used) = Default::default();
+        Self { trail, feed, store, counterpart, waiting, used, unsaved, unlogged, saved_messages }
+    }
+
+    pub(super) fn state(&self) -> TaskState {
+        self.feed.read(|task| task.status.state.clone())
+    }
+
+    /// Gives a message this task's ids.
+    pub(super) fn claim(&self, message: Message) -> Message {
+        let context_id = self.feed.read(|task| Some(task.context_id.clone()));
+        Message { task_id: Some(self.trail.task.clone()), context_id, ..message }
+    }
+
+    /// Says how the agent took the latest message, unless that has been said.
+    pub(super) fn open(&self, opening: Opening) {
+        if self.feed.is_pending() {
+            self.feed.publish(Item::Opened(opening), |_| ());
+        }
+    }
+
+    pub(super) async fn start_working(&mut self, cause: &Event<'_>) -> Result<()> {
+        let entries = vec![self.trail.entry(cause)?];
+        let change = self.change(status(TaskState::Working, None), None, None, entries)?;
+        self.commit(change, None).await
+    }
+
+    /// Moves to a state short of the end. If the task now waits, what it has produced is logged.
+    pub(super) async fn advance(
+        &mut self,
+        state: TaskState,
+        message: Option<Message>,
+        metadata: Metadata,
+    ) -> Result<()> {
+        let said = message.as_ref().map(|message| digest(&self.trail.salt, &message.parts));
+        let entries = match is_waiting(&state) {
+            true => self.results(Event::Paused { state: &state, message: said })?,
+            false => Vec::new(),
+        };
+        let change = self.change(status(state, message), metadata, None, entries)?;
+        self.commit(change, None).await
+    }
+
+    /// Takes the caller's next message, and returns what it takes to undo that.
+    pub(super) async fn receive(
+        &mut self,
+        message: Message,
+        arrival: Arrival,
+        entry: Entry,
+    ) -> Result<Before> {
+        let message_id = message.message_id.clone();
+        let webhook = arrival.webhook.as_ref().map(|webhook| webhook.id.clone());
+        let before = self.feed.read(|task| Before {
+            status: task.status.clone(),
+            messages: history(task).len(),
+            message_id,
+            webhook,
+        });
+        let change =
+            self.change(status(TaskState::Working, None), None, Some(message), vec![entry])?;
+        self.commit(change, Some(arrival)).await?;
+        self.feed.await_opening();
+        Ok(before)
+    }
+
+    /// Takes back a message that the agent refused, so that it leaves nothing in the history.
+    pub(super) async fn take_back(&mut self, before: Before, refusal: Refusal) -> Result<()> {
+        let Before { status: old, messages, message_id, webhook } = before;
+        let entry =
+            self.trail.entry(&Event::Refusal { code: &refusal.code, agent: None, caller: None })?;
+        let status = status(old.state, old.message);
+        let event = self.status_event(&status, None);
+        let mut change = self.feed.read(|task| Change::new(task, &status, vec![entry]))?;
+        change.take_back(messages, message_id, webhook);
+        self.note_waiting(&mut change, &status)?;
+        change.announce(&event)?;
+        self.store.update_task(change, None).await?;
+        self.saved_messages = messages;
+        self.feed.publish(Item::Event(event), |task| {
+            task.status = status;
+            task.history.get_or_insert_default().truncate(messages);
+        });
+        self.open(Opening::Refused(refusal));
+        Ok(())
+    }
+
+    pub(super) fn artifact(
+        &mut self,
+        artifact: Artifact,
+        join: Join,
+        last: Option<bool>,
+        metadata: Metadata,
+    ) {
+        let event = self.feed.read(|task| TaskArtifactUpdateEvent {
+            task_id: task.id.clone(),
+            context_id: task.context_id.clone(),
+            artifact: artifact.clone(),
+            append: Some(join != Join::Replace),
+            last_chunk: last,
+            metadata,
+        });
+        self.feed.publish(Item::Event(Arc::new(StreamResponse::ArtifactUpdate(event))), |task| {
+            let position = merge(task, artifact, join);
+            self.unsaved.insert(position);
+            self.unlogged.insert(position);
+        });
+    }
+
+    /// Ends the task, logging the hash of each artifact and the outcome.
+    pub(super) async fn finish(&mut self, ending: &Ending) -> Result<()> {
+        let Ending { state, code, message, metadata, form } = ending;
+        let said = message.as_ref().map(|message| digest(&self.trail.salt, &message.parts));
+        let entries =
+            self.results(Event::Outcome { state, code, message: said, usage: self.used })?;
+        // A direct reply names no task, which is also how a retry knows to give it again.
+        let claimed = message.as_deref().cloned().map(|message| match form {
+            Form::Reply => Message { task_id: None, ..self.claim(message) },
+            _ => self.claim(message),
+        });
+        let opening = match (form, &claimed) {
+            (Form::Refusal(refusal), _) => Opening::Refused(Refusal::clone(refusal)),
+            (Form::Reply, Some(reply)) => Opening::Reply(Arc::new(reply.clone())),
+            _ => Opening::Task,
+        };
+        let (change, update) =
+            self.change(status(state.clone(), claimed), metadata.clone(), None, entries)?;
+        match form {
+            Form::Refusal(_) => self.store.discard_task(change).await?,
+            _ => self.store.update_task(change, None).await?,
+        }
+        self.open(opening);
+        self.apply(update);
+        Ok(())
+    }
+
+    /// An entry for each artifact that is not yet in the log as it stands, and then `last`.
+    fn results(&self, last: Event<'_>) -> Result<Vec<Entry>> {
+        self.feed.read(|task| {
+            let artifacts = task.artifacts.iter().flatten().enumerate();
+            let outputs = artifacts.filter(|(at, _)| self.unlogged.contains(at)).map(
+                |(artifact, content)| Event::Output {
+                    artifact,
+                    content: digest(&self.trail.salt, &content.parts),
+                },
+            );
+            outputs.chain([last]).map(|event| self.trail.entry(&event)).collect()
+        })
+    }
+
+    fn status_event(&self, status: &TaskStatus, metadata: Metadata) -> Arc<StreamResponse> {
+        let (task_id, context_id) =
+            self.feed.read(|task| (task.id.clone(), task.context_id.clone()));
+        let status = status.clone();
+        Arc::new(StreamResponse::StatusUpdate(TaskStatusUpdateEvent {
+            task_id,
+            context_id,
+            status,
+            metadata,
+        }))
+    }
+
+    /// What a new status writes. The message of the old one moves to the history.
+    fn change(
+        &self,
+        status: TaskStatus,
+        metadata: Metadata,
+        received: Option<Message>,
+        entries: Vec<Entry>,
+    ) -> Result<(Change, Update)> {
+        let event = self.status_event(&status, metadata);
+        self.feed.read(|task| {
+            let is_new = |old: &Message| {
+                let mut held = history(task).iter().rev().take(2).chain(&status.message);
+                held.all(|other| other.message_id != old.message_id)
+            };
+            let messages: Vec<_> =
+                task.status.message.clone().filter(is_new).into_iter().chain(received).collect();
+            let mut change = Change::new(task, &status, entries)?;
+            for (at, message) in
+                history(task).iter().chain(&messages).enumerate().skip(self.saved_messages)
+            {
+                change.set_message(at, message)?;
+            }
+            let artifacts = task.artifacts.iter().flatten().enumerate();
+            for (at, artifact) in artifacts.filter(|(at, _)| self.unsaved.contains(at)) {
+                change.set_artifact(at, artifact)?;
+            }
+            change.counterpart = self.counterpart.clone();
+            change.set_used(self.used)?;
+            self.note_waiting(&mut change, &status)?;
+            change.announce(&event)?;
+            Ok((change, Update { status, messages, event }))
+        })
+    }
+
+    fn note_waiting(&self, change: &mut Change, status: &TaskStatus) -> Result<()> {
+        let waiting = self.waiting.as_ref().filter(|_| status.state == TaskState::InputRequired);
+        waiting.map_or(Ok(()), |waiting| change.set_waiting(waiting))
+    }
+
+    async fn commit(
+        &mut self,
+        (change, update): (Change, Update),
+        arrival: Option<Arrival>,
+    ) -> Result<()> {
+        self.store.update_task(change, arrival).await?;
+        self.apply(update);
+        Ok(())
+    }
+
+    fn apply(&mut self, Update { status, messages, event }: Update) {
+        self.unsaved.clear();
+        if is_waiting(&status.state) {
+            self.unlogged.clear();
+        }
+        self.feed.publish(Item::Event(event), |task| {
+            task.status = status;
+            task.history.get_or_insert_default().extend(messages);
+            self.saved_messages = history(task).len();
+        });
+    }
+}
+
+/// What subscribers are told once a change is stored.
+struct Update {
+    status: TaskStatus,
+    messages: Vec<Message>,
+    event: Arc<StreamResponse>,
+}
+
+/// Adds a chunk to the task, and returns the position of its artifact.
+fn merge(task: &mut Task, chunk: Artifact, join: Join) -> usize {
+    let artifacts = task.artifacts.get_or_insert_default();
+    let known = artifacts.iter_mut().enumerate().find(|(_, a)| a.artifact_id == chunk.artifact_id);
+    let Some((position, artifact)) = known else {
+        artifacts.push(chunk);
+        return artifacts.len() - 1;
+    };
+    match (join, artifact.parts.last_mut().map(|part| &mut part.content)) {
+        (Join::Replace, _) => *artifact = chunk,
+        (Join::Continue, Some(PartContent::Text(text))) => {
+            text.extend(chunk.parts.iter().filter_map(Part::as_text));
+        }
+        _ => {
+            artifact.parts.extend(chunk.parts);
+            if let Some(more) = chunk.metadata {
+                artifact.metadata.get_or_insert_default().extend(more);
+            }
+        }
+    }
+    position
+}

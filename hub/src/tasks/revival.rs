@@ -1,0 +1,150 @@
+//! What becomes of the tasks that a hub left unfinished. One that was waiting for input goes on
+//! waiting, if its agent is remote or its sandbox is saved as its last turn left it. Any other fails:
+//! to run it on from an older save could repeat an outside effect.
+
+use std::sync::Arc;
+
+use a2a::{Role, TaskStatus};
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+use super::Tasks;
+use super::conversation::Start;
+use super::ending::Ending;
+use super::feed::Feed;
+use super::line::Line;
+use super::progress::Progress;
+use super::tenant::Tenant;
+use super::weight::Weight;
+use crate::admission::{Admission, Pass};
+use crate::agents::{Backend, Observer, Residents, Site, Used};
+use crate::refusal::Result;
+use crate::store::{Detail, StoredTask, Unfinished};
+
+const FORMAT: u32 = 1;
+
+/// What a task that waits for input needs beyond its own record. This is a stored format.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Waiting {
+    v: u32,
+    place: Place,
+    pass: Pass,
+    pub(super) since: DateTime<Utc>,
+    /// Of its limit on output.
+    pub(super) spent: u64,
+    /// As the agent sent it.
+    pub(super) last_status: Option<TaskStatus>,
+    used: Option<Used>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Place {
+    Sandbox(String),
+    Remote(Url),
+}
+
+impl Waiting {
+    pub(super) fn new(
+        place: Place,
+        pass: Pass,
+        since: DateTime<Utc>,
+        spent: u64,
+        last_status: Option<TaskStatus>,
+        used: Option<Used>,
+    ) -> Self {
+        Self { v: FORMAT, place, pass, since, spent, last_status, used }
+    }
+
+    fn of(task: &Unfinished) -> Option<Self> {
+        serde_json::from_str::<Self>(task.waiting.as_ref()?).ok().filter(|read| read.v == FORMAT)
+    }
+}
+
+impl Tasks {
+    /// Fails the unfinished tasks that no hub can take up. None may be live.
+    pub(crate) async fn recover(&self, residents: &Residents) -> Result<()> {
+        let unfinished = self.store.unfinished_tasks().await?;
+        let is_lost = |task: &&Unfinished| match Waiting::of(task).map(|waiting| waiting.place) {
+            Some(Place::Sandbox(name)) => !residents.is_resumable(&name),
+            Some(Place::Remote(_)) => false,
+            None => true,
+        };
+        let failing = unfinished.iter().filter(is_lost).map(|task| self.interrupt(task));
+        futures_util::future::try_join_all(failing).await.map(drop)
+    }
+
+    async fn interrupt(&self, task: &Unfinished) -> Result<()> {
+        let mut progress = self.progress(task, Detail { artifacts: false, ..Detail::ALL }).await?;
+        progress.used = Waiting::of(task).and_then(|waiting| waiting.used);
+        progress.finish(&Ending::interrupted()).await
+    }
+
+    async fn progress(&self, unfinished: &Unfinished, detail: Detail) -> Result<Progress> {
+        let StoredTask { task, trail, .. } = self.store.unfinished_task(unfinished, detail).await?;
+        let mut progress = Progress::new(trail, Feed::new(task, false), self.store.clone());
+        progress.counterpart = unfinished.counterpart.clone();
+        Ok(progress)
+    }
+
+    /// Makes the tasks that [`Tasks::recover`] left live again, before any request is served.
+    pub(crate) async fn revive(
+        self: &Arc<Self>,
+        site: &Site,
+        admission: &Arc<Admission>,
+    ) -> Result<()> {
+        for task in self.store.unfinished_tasks().await? {
+            let progress = self.progress(&task, Detail::ALL).await?;
+            if self.take_up(&task, progress, site, admission).is_none() {
+                self.interrupt(&task).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if the agent is no longer what it was, or the hub has no room.
+    fn take_up(
+        self: &Arc<Self>,
+        task: &Unfinished,
+        mut progress: Progress,
+        site: &Site,
+        admission: &Arc<Admission>,
+    ) -> Option<()> {
+        let (waiting, agent) = (Waiting::of(task)?, site.agent(&task.scope.agent).ok()?);
+        let room = self.room.clone().try_acquire_owned().ok()?;
+        let memory = progress.feed.read(|task| {
+            let sent = task.history.iter().flatten().filter(|message| message.role == Role::User);
+            sent.map(|message| self.reserve(Weight::of(message).memory)).collect::<Result<Vec<_>>>()
+        });
+        let memory = memory.ok()?;
+        let lease = match (&waiting.place, &agent.backend) {
+            (Place::Sandbox(name), Backend::Server(source, _)) => {
+                let earlier = waiting.used.unwrap_or_default();
+                Some(source.residents.lease_again(source, name, &progress.trail, earlier)?)
+            }
+            (Place::Remote(url), _) if agent.config.url.as_ref() == Some(url) => None,
+            _ => return None,
+        };
+        let tenant = Arc::new(Tenant {
+            agent: agent.clone(),
+            scope: task.scope.clone(),
+            pass: waiting.pass.clone(),
+            // Only a new sandbox is given it.
+            partner: None,
+            is_anonymous: waiting.pass.is_anonymous(),
+            is_durable: true,
+        });
+        progress.waiting = Some(waiting.clone());
+        let withdrawn = admission.clone().withdrawn(agent.clone(), waiting.pass.clone());
+        let start = (Some(Line::new(&tenant, lease, &progress)), Start::Waiting(waiting.into()));
+        let ((cancel, inbox), this) = (self.register(task.scope.clone(), &progress), self.clone());
+        self.running.spawn(async move {
+            let stop = this.stop(withdrawn, &cancel, &Observer::Console);
+            let ending = this.converse(&tenant, start, &mut progress, inbox, stop).await;
+            this.conclude(progress, ending).await;
+            drop((room, memory));
+        });
+        Some(())
+    }
+}

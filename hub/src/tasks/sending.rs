@@ -1,0 +1,232 @@
+//! Takes a caller's message: as a new task, as the next turn of one, or as a retry.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use a2a::{
+    Message, Role, SendMessageRequest, SendMessageResponse, StreamResponse, Task, TaskState,
+};
+use futures_util::stream::{self, StreamExt};
+use lazaret_provenance::Hash;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+use super::feed::{Feed, Opening, Subscription, is_waiting};
+use super::reading::{Until, detail, follow, view, while_admitted};
+use super::weight::Weight;
+use super::{Events, FollowUp, Tasks, Turn, admission_event, not_waiting};
+use crate::admission::Admitted;
+use crate::agents::Observer;
+use crate::log::Trail;
+use crate::refusal::{Kind, Refusal, Result};
+use crate::store::{Arrival, Detail, SealedWebhook, id_reused};
+
+const MOST_PARTS: usize = 256;
+const MOST_REFERENCES: usize = 64;
+/// A lighter message is bounded by the number of tasks alone.
+const LIGHT: usize = 64 * 1024;
+const LONGEST_ID: usize = 256;
+/// How long a caller that will not wait still waits, in case the agent answers with a message.
+const BRIEFLY: Duration = Duration::from_secs(2);
+
+/// A message as a protocol hands it over.
+#[derive(Debug)]
+pub(crate) struct Sent<'a> {
+    pub(crate) request: SendMessageRequest,
+    /// The request as it arrived, for the log.
+    pub(crate) received: &'a [u8],
+    /// The agent's extensions that the caller activated.
+    pub(crate) extensions: Vec<String>,
+    pub(crate) webhook: Option<SealedWebhook>,
+    pub(crate) observer: Observer,
+}
+
+impl Tasks {
+    /// Sends a message and, unless told not to, waits until the task ends or needs its caller.
+    pub(crate) async fn send(
+        self: &Arc<Self>,
+        admitted: &Admitted,
+        sent: Sent<'_>,
+    ) -> Result<SendMessageResponse> {
+        let configuration = sent.request.configuration.as_ref();
+        let patient = configuration.and_then(|c| c.return_immediately) != Some(true);
+        let detail = detail(configuration.and_then(|c| c.history_length))?;
+        let unanswered = Arc::new(AtomicBool::new(true));
+        let (_, mut events) = self.accept(admitted, sent, unanswered.clone()).await?;
+        let answer = async {
+            let early = if patient {
+                None
+            } else {
+                Some(tokio::time::timeout(BRIEFLY, events.opening()).await)
+            };
+            let opening = match early {
+                Some(Ok(opening)) => opening?,
+                Some(Err(_)) if unanswered.swap(false, Ordering::Relaxed) => Opening::Task,
+                _ => events.opening().await?,
+            };
+            let done = |state: &TaskState| !patient || state.is_terminal() || is_waiting(state);
+            match opening {
+                Opening::Refused(refusal) => Err(refusal),
+                Opening::Reply(message) => Ok(SendMessageResponse::Message((*message).clone())),
+                Opening::Task => {
+                    events
+                        .until(done, |task| match direct_reply(task) {
+                            Some(message) => SendMessageResponse::Message(message.clone()),
+                            None => SendMessageResponse::Task(view(task, detail)),
+                        })
+                        .await
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            refusal = admitted.lapsed() => Err(refusal),
+            answer = answer => answer,
+        }
+    }
+
+    /// Sends a message, and streams the task until it ends or needs its caller.
+    pub(crate) async fn stream(
+        self: &Arc<Self>,
+        admitted: &Admitted,
+        sent: Sent<'_>,
+    ) -> Result<Events> {
+        let detail = detail(sent.request.configuration.as_ref().and_then(|c| c.history_length))?;
+        let (task, mut events) =
+            self.accept(admitted, sent, Arc::new(AtomicBool::new(true))).await?;
+        let only = |item: Result<StreamResponse>| stream::iter([item.map(Arc::new)]).boxed();
+        let opened = async move {
+            match (events.opening().await.unwrap_or_else(Opening::Refused), direct_reply(&task)) {
+                (Opening::Refused(refusal), _) => only(Err(refusal)),
+                (Opening::Reply(message), _) => {
+                    only(Ok(StreamResponse::Message((*message).clone())))
+                }
+                (Opening::Task, Some(message)) => {
+                    only(Ok(StreamResponse::Message(message.clone())))
+                }
+                (Opening::Task, None) if is_waiting(&task.status.state) => {
+                    only(Ok(StreamResponse::Task(view(&task, detail))))
+                }
+                (Opening::Task, None) => follow(view(&task, detail), events, Until::Pause),
+            }
+        };
+        Ok(while_admitted(admitted, stream::once(opened).flatten().boxed()))
+    }
+
+    async fn accept(
+        self: &Arc<Self>,
+        admitted: &Admitted,
+        sent: Sent<'_>,
+        unanswered: Arc<AtomicBool>,
+    ) -> Result<(Task, Subscription)> {
+        let Sent { request, received, extensions, webhook, observer } = sent;
+        let SendMessageRequest { message, configuration, metadata, .. } = request;
+        let message = checked(message)?;
+        // Anonymous callers cannot be told apart, so one's id must not find another's task.
+        let deduplicate =
+            admitted.agent().config.deduplicates() && !admitted.caller().is_anonymous();
+        // Through `Value`, whose keys are sorted.
+        let content = || Hash::of(&[serde_json::json!([message, metadata]).to_string().as_bytes()]);
+        let identity = deduplicate.then(|| (message.message_id.clone(), content()));
+        let arrival = Arrival { scope: admitted.scope(), identity: identity.clone(), webhook };
+        let accepted_output_modes = configuration.and_then(|c| c.accepted_output_modes);
+        let outcome = async {
+            let memory = self.reserve(Weight::of(&(&message, &metadata)).memory)?;
+            let turn =
+                Turn { message, metadata, accepted_output_modes, extensions, unanswered, memory };
+            match turn.message.task_id.clone() {
+                Some(id) => self.resume(admitted, &id, turn, arrival, received).await,
+                None => self.start(admitted, turn, arrival, received, observer).await,
+            }
+        };
+        let outcome = outcome.await;
+        // The store refuses a second use of an id. So any refusal may be of a retry, which deserves
+        // its first answer even from a hub that is full or a task that has since ended.
+        let (Err(_), Some((id, content))) = (&outcome, identity) else { return outcome };
+        match self.store.first_use(&admitted.scope(), &id).await? {
+            None => outcome,
+            Some((_, first)) if first != content => Err(id_reused()),
+            Some((task, _)) => match self.find_live(admitted, &task) {
+                Some(live) => Ok(live.feed.subscribe(Task::clone)),
+                None => Ok(Feed::new(self.find(admitted, &task, Detail::ALL).await?, false)
+                    .subscribe(Task::clone)),
+            },
+        }
+    }
+
+    pub(super) fn reserve(&self, memory: usize) -> Result<Option<OwnedSemaphorePermit>> {
+        let full = |_| {
+            Kind::Busy
+                .refuse("too_much_in_memory", "the hub holds too many large messages; try again")
+        };
+        let reserve = || {
+            self.memory
+                .clone()
+                .try_acquire_many_owned(memory.try_into().unwrap_or(u32::MAX))
+                .map_err(full)
+        };
+        (memory > LIGHT).then(reserve).transpose()
+    }
+
+    async fn resume(
+        &self,
+        admitted: &Admitted,
+        id: &str,
+        mut turn: Turn,
+        arrival: Arrival,
+        received: &[u8],
+    ) -> Result<(Task, Subscription)> {
+        let task = self.find(admitted, id, Detail::NONE).await?;
+        if *turn.message.context_id.get_or_insert_with(|| task.context_id.clone())
+            != task.context_id
+        {
+            return Err(Refusal::invalid_params("contextId is not that of the task"));
+        }
+        let ended = || {
+            self.left_waiting(&task).unwrap_or_else(|| {
+                Kind::Unsupported
+                    .refuse("task_ended", "the task has ended; leave out taskId to start another")
+            })
+        };
+        let live = self
+            .find_live(admitted, id)
+            .filter(|_| !task.status.state.is_terminal())
+            .ok_or_else(ended)?;
+        if !is_waiting(&task.status.state) {
+            return Err(not_waiting());
+        }
+        let trail = Trail { simulated: live.trail.simulated || admitted.simulated(), ..live.trail };
+        let entry =
+            trail.entry(&admission_event(admitted, &trail.salt, &turn.message, received))?;
+        let (answer, answered) = oneshot::channel();
+        live.follow_ups
+            .send(FollowUp { turn, arrival, entry, answer })
+            .await
+            .map_err(|_| ended())?;
+        answered.await.map_err(|_| ended())?
+    }
+}
+
+/// The message with which an agent answered instead of with a task.
+fn direct_reply(task: &Task) -> Option<&Message> {
+    task.status.message.as_ref().filter(|message| message.task_id.is_none())
+}
+
+fn checked(mut message: Message) -> Result<Message> {
+    // Protobuf cannot tell an empty string from none.
+    message.context_id = message.context_id.filter(|id| !id.is_empty());
+    message.task_id = message.task_id.filter(|id| !id.is_empty());
+    let ids = [Some(&message.message_id), message.context_id.as_ref(), message.task_id.as_ref()];
+    let problem = if ids.iter().flatten().any(|id| !(1..=LONGEST_ID).contains(&id.len())) {
+        format!("an id has 1 to {LONGEST_ID} bytes")
+    } else if message.role != Role::User {
+        "message.role must be ROLE_USER".into()
+    } else if !(1..=MOST_PARTS).contains(&message.parts.len()) {
+        format!("a message has 1 to {MOST_PARTS} parts")
+    } else if message.reference_task_ids.as_ref().is_some_and(|all| all.len() > MOST_REFERENCES) {
+        format!("a message refers to at most {MOST_REFERENCES} tasks")
+    } else {
+        return Ok(message);
+    };
+    Err(Refusal::invalid_params(problem))
+}

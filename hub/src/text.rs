@@ -1,0 +1,81 @@
+//! Text from outside: reading it as people save it, and showing it without letting it act.
+
+use std::path::Path;
+
+use crate::refusal::{Refusal, Result};
+
+/// Reads a text file in UTF-8 or, as Windows shells write it, UTF-16, less any byte order mark.
+pub(crate) fn read(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).map_err(|error| Refusal::file(path, error))?;
+    decode(bytes).ok_or_else(|| Refusal::file(path, "it is not Unicode text; save it as UTF-8"))
+}
+
+pub(crate) fn decode(bytes: Vec<u8>) -> Option<String> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
+        (pairs, []) => {
+            String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+        }
+        _ => None,
+    };
+    match bytes.as_slice() {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
+        _ => String::from_utf8(bytes).ok(),
+    }
+}
+
+/// `text` with every character that a terminal would obey spelt out. Lines and tabs stay.
+pub(crate) fn harmless(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.replace("\r\n", "\n").chars() {
+        let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if (c.is_control() && !matches!(c, '\n' | '\t')) || reorders {
+            shown.extend(c.escape_unicode());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+/// A caller's words as a message may repeat them: short, on one line, and in backquotes.
+pub(crate) fn quote(text: &str) -> String {
+    let start: String = text.chars().take(80).flat_map(char::escape_debug).collect();
+    format!("`{start}{}`", if text.chars().nth(80).is_some() { "…" } else { "" })
+}
+
+/// A hint that names the candidate nearest to `name`.
+pub(crate) fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
+    let likeness = |candidate: &str| strsim::jaro_winkler(&name.to_lowercase(), candidate);
+    (candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))))
+        .map_or_else(|| "there is none".into(), |best| format!("the nearest is `{best}`"))
+}
+
+/// Whether `name` can name an agent, policy or secret: it is safe in a URL, a file name and a shell.
+pub(crate) fn is_name(name: &str) -> bool {
+    name.len() <= 64
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.'))
+}
+
+pub(crate) const NAME_RULE: &str =
+    "use up to 64 letters, digits, `-`, `_` and `.`, starting with a letter or digit";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escape_sequences_are_spelt_out() {
+        assert_eq!(harmless("a\x1b[2J\r\n\tb\r\u{202e}é"), "a\\u{1b}[2J\n\tb\\u{d}\\u{202e}é");
+    }
+
+    #[test]
+    fn decodes_what_windows_writes() {
+        for bytes in [&b"\xff\xfe\xe9\0"[..], b"\xfe\xff\0\xe9", b"\xef\xbb\xbf\xc3\xa9"] {
+            assert_eq!(decode(bytes.to_vec()).as_deref(), Some("é"));
+        }
+        assert_eq!(decode(b"\xe9".to_vec()), None);
+    }
+}
