@@ -1,0 +1,1 @@
+"""What `interop-tests/bench` runs."""

@@ -1,0 +1,1 @@
+"""Drives the real `lazaret` binary from outside, sharing no code with it."""

@@ -1,0 +1,154 @@
+"""A hub in a folder of its own, operated through the CLI."""
+
+import json
+import os
+import signal
+import subprocess
+import textwrap
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from harness.partner import Partner
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+BINARY = Path(os.environ.get("LAZARET", CHECKOUT / "target/debug/lazaret"))
+T = TypeVar("T")
+AGENTS = """
+[agents.echo]
+description = "Répète le message."
+command = ["cat"]
+
+[agents.shell]
+description = "Runs the message as a script."
+command = ["sh"]
+
+[agents.open]
+description = "Runs the message as a script, for anyone."
+command = ["sh"]
+public = true
+"""
+# The policy for the simulated platform, as the manual gives it.
+TRIAL = (
+    "[attestation.trial]"
+    + (CHECKOUT / "docs/attestation.md").read_text().split("[attestation.trial]")[1].split("```")[0]
+)
+
+
+def lazaret(
+    *args: object, cwd: Path | None = None, stdin: str = "", status: int | None = 0
+) -> subprocess.CompletedProcess[str]:
+    """Runs a command, and fails unless it exits with `status`."""
+    command = [str(part) for part in (BINARY, *args)]
+    done = subprocess.run(command, cwd=cwd, input=stdin, capture_output=True, text=True, timeout=120)
+    assert status in (None, done.returncode), f"{command} exited {done.returncode}: {done.stderr}"
+    return done
+
+
+def eventually(probe: Callable[[], T]) -> T:
+    """Polls for something that another process does in its own time."""
+    deadline = time.monotonic() + 60
+    while not (value := probe()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
+
+
+class Hub:
+    """`config` is everything but `listen`, which is a free port that a restart keeps."""
+
+    def __init__(self, folder: Path, config: str) -> None:
+        self.folder, self.port, self.url, self.did = folder, 0, "", ""
+        self.process: subprocess.Popen[str] | None = None
+        self.configure(config)
+
+    def configure(self, config: str) -> None:
+        self.config = textwrap.dedent(config)
+        self.write("lazaret.toml", f'listen = "127.0.0.1:{self.port}"\n{self.config}')
+
+    def write(self, name: str, content: str) -> Path:
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.new")
+        draft.write_text(content)
+        return draft.replace(path)
+
+    def cli(self, *args: object, stdin: str = "", status: int | None = 0) -> subprocess.CompletedProcess[str]:
+        return lazaret(*args, cwd=self.folder, stdin=stdin, status=status)
+
+    def spawn(self, *args: object) -> subprocess.Popen[str]:
+        command = [str(part) for part in (BINARY, *args)]
+        return subprocess.Popen(
+            command, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        )
+
+    def start(self) -> "Hub":
+        self.configure(self.config)
+        with (self.folder / "stderr").open("a") as stderr:
+            self.process = subprocess.Popen(
+                [BINARY, "serve", "--json"], cwd=self.folder, stdout=subprocess.PIPE, stderr=stderr, text=True
+            )
+        assert self.process.stdout
+        with self.process.stdout as stdout:
+            line = stdout.readline()
+        assert line, f"the hub did not start: {self.stderr()}"
+        ready = json.loads(line)
+        self.url, self.did, self.port = ready["url"], ready["did"], int(ready["listen"].rsplit(":")[-1])
+        return self
+
+    def stop(self) -> None:
+        """Stops the hub without waiting for its tasks: two different signals cannot be merged."""
+        if self.process and self.process.poll() is None:
+            self.process.send_signal(signal.SIGTERM)
+            self.process.send_signal(signal.SIGINT)
+            assert self.process.wait(60) == 0, self.stderr()
+        assert "panicked" not in self.stderr()
+
+    def kill(self) -> None:
+        assert self.process
+        self.process.kill()
+        self.process.wait()
+
+    def stderr(self) -> str:
+        path = self.folder / "stderr"
+        return path.read_text() if path.exists() else ""
+
+    def admit(self, *agents: str, options: tuple[str, ...] = (), again: Partner | None = None) -> Partner:
+        key = again.key_file if again else self.folder / f"{os.urandom(6).hex()}.pem"
+        did = again.did if again else self.cli("id", "new", key).stdout.strip()
+        credential = self.cli("partner", "admit", did, "--agent", *agents, *options).stdout
+        return Partner(self.url, key, self.write(f"{os.urandom(6).hex()}.json", credential))
+
+    def log(self, **wanted: object) -> list[dict[str, Any]]:
+        """The entries with these values, each with its `hash`, from an export that has verified."""
+        bundle = self.write("bundle.jsonl", self.cli("log", "export").stdout)
+        self.cli("log", "verify", bundle, "--key", self.cli("log", "key").stdout)
+        lines = [json.loads(line) for line in bundle.read_text().split("\n")[1:-1]]
+        entries = [{**line["entry"], "hash": line["hash"]} for line in lines]
+        return [entry for entry in entries if wanted.items() <= entry.items()]
+
+    def descendants(self) -> set[int]:
+        """Every process below the hub."""
+        assert self.process
+        parents = {}
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            try:
+                parents[int(stat.parent.name)] = int(stat.read_text().rsplit(")", 1)[1].split()[1])
+            except OSError:
+                continue
+        found = {self.process.pid}
+        while more := {pid for pid, parent in parents.items() if parent in found} - found:
+            found |= more
+        return found - {self.process.pid}
+
+    def runs_no_sandbox(self) -> bool:
+        """Whether the hub has no process below it but its janitor."""
+        return len(self.descendants()) <= 1
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] != "Z"
+    except OSError:
+        return False

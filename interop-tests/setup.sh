@@ -1,0 +1,47 @@
+# shellcheck shell=bash
+# Installs what the tests and benchmarks need, once, outside the checkout where it can.
+# Source it from the root of the checkout.
+
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/lazaret
+target=${CARGO_TARGET_DIR:-$PWD/target}
+mkdir -p "$cache"
+export PYTHONDONTWRITEBYTECODE=1 RUFF_CACHE_DIR=$cache/ruff MYPY_CACHE_DIR=$cache/mypy
+
+# system_packages PROGRAM:PACKAGE... installs each package whose program is not under /usr, which
+# is all that a sandbox sees of the host.
+system_packages() {
+    local missing=() pair sudo=()
+    for pair in "$@"; do
+        PATH=/usr/local/bin:/usr/bin:/usr/sbin command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
+    done
+    /usr/bin/python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+    ((${#missing[@]})) || return 0
+    command -v apt-get >/dev/null || { echo "Install these first: ${missing[*]}" >&2; return 1; }
+    ((EUID == 0)) || sudo=(sudo)
+    "${sudo[@]}" apt-get update -qq
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+# python_environment NAME REQUIREMENTS makes $cache/NAME, again whenever the list has changed.
+python_environment() {
+    cmp -s "$2" "$cache/$1/requirements.txt" && return
+    /usr/bin/python3 -m venv --clear "$cache/$1"
+    "$cache/$1/bin/pip" install --quiet --requirement "$2"
+    cp "$2" "$cache/$1/requirements.txt"
+}
+
+node_packages() {
+    cmp -s interop-tests/package-lock.json interop-tests/node_modules/.installed && return
+    npm ci --prefix interop-tests --no-audit --no-fund --ignore-scripts --loglevel=error
+    cp interop-tests/package-lock.json interop-tests/node_modules/.installed
+}
+
+# use_binary PROFILE builds the hub and tells the harness where it is.
+use_binary() {
+    cargo build --locked --package lazaret --profile "$1"
+    export LAZARET=$target/${1/#dev/debug}/lazaret
+}
+
+system_packages cc:build-essential curl:curl
+python_environment venv interop-tests/requirements.txt
+PATH=$cache/venv/bin:$PATH

@@ -1,0 +1,89 @@
+import contextlib
+import os
+
+import pytest
+
+from harness.hub import AGENTS, Hub
+from harness.upstream import Upstream
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests marked long")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+@pytest.fixture(scope="session")
+def needs():
+    """Skips loudly when something is lacking, and in CI fails instead."""
+
+    def check(present, what):
+        if not present:
+            (pytest.fail if "CI" in os.environ else pytest.skip)(f"SKIPPED: this test needs {what}")
+        return present
+
+    return check
+
+
+@contextlib.contextmanager
+def hubs(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+
+        def make(config=AGENTS):
+            hub = Hub(tmp_path_factory.mktemp("hub"), config)
+            stack.callback(hub.stop)
+            return hub
+
+        yield make
+
+
+@pytest.fixture
+def new_hub(tmp_path_factory):
+    """Makes hubs, not yet started, that last for one test."""
+    with hubs(tmp_path_factory) as make:
+        yield make
+
+
+@pytest.fixture(scope="module")
+def module_hub(tmp_path_factory):
+    """Makes hubs, not yet started, that a module's tests share."""
+    with hubs(tmp_path_factory) as make:
+        yield make
+
+
+@pytest.fixture(scope="module")
+def hub(module_hub):
+    return module_hub().start()
+
+
+@pytest.fixture
+def alice(hub):
+    return hub.admit("echo", "shell")
+
+
+@pytest.fixture
+def bob(hub):
+    return hub.admit("echo", "shell")
+
+
+@pytest.fixture
+def api():
+    with Upstream() as server:
+        yield server
+
+
+@pytest.fixture
+def gated(api):
+    """The configuration of a shell agent that can wait for the test with `curl -s $GATE`."""
+    return f"""
+allow_private = ["{api.address}"]
+
+[agents.gated]
+description = "Runs the message as a script."
+command = ["sh"]
+env.GATE = "{api.url}/gate"
+egress = ["GET {api.url}/gate"]
+"""
