@@ -8,7 +8,7 @@ mkdir -p "$cache"
 export PYTHONDONTWRITEBYTECODE=1 RUFF_CACHE_DIR=$cache/ruff MYPY_CACHE_DIR=$cache/mypy
 
 # system_packages PROGRAM:PACKAGE... installs each package whose program is not under /usr, which
-# is all that a sandbox sees of the host.
+# is all that a sandbox sees of the host. It fails rather than remove anything to make room.
 system_packages() {
     local missing=() pair sudo=()
     for pair in "$@"; do
@@ -19,7 +19,16 @@ system_packages() {
     command -v apt-get >/dev/null || { echo "Install these first: ${missing[*]}" >&2; return 1; }
     ((EUID == 0)) || sudo=(sudo)
     "${sudo[@]}" apt-get update -qq
-    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+        --no-remove --no-upgrade "${missing[@]}"
+}
+
+# Hypervisors, servers and tools go in the cache. Installed, they would bring services and device
+# rules with them, and could displace the machine's own QEMU.
+test_programs() {
+    interop-tests/unpack programs apache2-utils bubblewrap busybox-static cpio docker-registry kmod runsc shellcheck \
+        skopeo squashfs-tools swtpm swtpm-libs tpm2-tools qemu-system-{x86,common,data} seabios ipxe-qemu
+    PATH=$cache/programs/bin:$PATH
 }
 
 # python_environment NAME REQUIREMENTS makes $cache/NAME, again whenever the list has changed.
@@ -43,5 +52,6 @@ use_binary() {
 }
 
 system_packages cc:build-essential curl:curl
+test_programs
 python_environment venv interop-tests/requirements.txt
 PATH=$cache/venv/bin:$PATH

@@ -7,6 +7,7 @@ import io
 import json
 import os
 import platform
+import shutil
 import subprocess
 import tarfile
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from harness.hub import CHECKOUT
 
 Json = dict[str, Any]
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
-BUSYBOX = Path("/bin/busybox")
+BUSYBOX = Path(shutil.which("busybox") or "/bin/busybox")
 OCI = "application/vnd.oci.image."
 
 

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The first process of emulated-host's machine: sets it up, runs the command and reports its status.
 set -euo pipefail
-export PATH=/usr/sbin:/usr/bin
+export PATH=/usr/sbin:/usr/bin:/machine/programs/bin
 
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys

@@ -22,15 +22,21 @@ fn the_suite_passes_for_an_ordinary_user() {
         // The hub's user makes no difference inside a machine, and each test has to boot one.
         suite.args(["not_root_on_the_host", "input_arrives", "kill_9", "leaves_nothing"]);
     }
+    unprivileged(&mut suite);
     if fixtures().join("root.disk").exists() {
         // Root's cache may be closed to others. Links cost nothing where they can be made.
         let folder = program.path.parent().unwrap();
         let copy = r#"cp -al "$@" . 2>/dev/null || cp -af "$@" ."#;
-        let fixtures = ["kernel", "root", "root.disk"].map(fixture);
-        output(Command::new("sh").args(["-c", copy, "-"]).args(fixtures).current_dir(folder));
+        let parts = ["kernel", "root", "root.disk"].map(fixture);
+        output(Command::new("sh").args(["-c", copy, "-"]).args(parts).current_dir(folder));
         suite.env(FIXTURES, folder);
+        let programs = fixtures().with_file_name("programs");
+        if programs.exists() {
+            output(Command::new("sh").args(["-c", copy, "-"]).arg(programs).current_dir(folder));
+            suite.env("PATH", format!("{}/programs/bin:/usr/bin:/bin", folder.display()));
+        }
     }
-    let report = output(unprivileged(&mut suite));
+    let report = output(&mut suite);
     assert!(
         report.contains("test isolation::the_agent_is_not_root_on_the_host ... ok"),
         "{report}"

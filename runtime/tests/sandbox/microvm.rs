@@ -118,8 +118,13 @@ async fn a_snapshot_is_kept_until_something_that_it_depends_on_changes() {
     let name = if rig() == Rig::Qemu { "qemu-system-x86_64" } else { "firecracker" };
     let upgraded = outside.path().join("bin").join(name);
     // QEMU looks for its modules and firmware beside its own folder.
-    let script =
-        r#"install -D "$(command -v "$0")" "$1" && ln -s /usr/lib /usr/share "${1%/bin/*}""#;
+    let script = r#"old=$(command -v "$0") && install -D "$old" "$1" && [ "$0" = firecracker ] ||
+        for part in lib/x86_64-linux-gnu share/qemu share/seabios; do
+            case $old in
+                /usr/bin/*) ln -sfn "/usr/${part%/*}" "${1%/bin/*}/${part%/*}" ;;
+                *) mkdir -p "${1%/bin/*}/$part" && cp -r "${old%/bin/*}/$part/." "${1%/bin/*}/$part" ;;
+            esac || exit
+        done"#;
     crate::child::output(
         std::process::Command::new("sh").args(["-c", script, name]).arg(&upgraded),
     );

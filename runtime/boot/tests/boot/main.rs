@@ -22,7 +22,8 @@ fn skip_unless(have: bool, what: &str) -> bool {
 
 #[track_caller]
 fn lacks(program: &str) -> bool {
-    skip_unless(Path::new("/usr/bin").join(program).exists(), program)
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    skip_unless(std::env::split_paths(&path).any(|folder| folder.join(program).exists()), program)
 }
 
 fn shell(folder: &Path, script: &str) -> String {
