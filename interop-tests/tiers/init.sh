@@ -30,6 +30,15 @@ while read -r folder; do
     mount --bind "/run/root$folder" "$folder"
 done </machine/shared
 
+if [[ -e /machine/iommu ]]; then
+    modprobe --dirname /machine/kernel --all vfio-pci vfio_iommu_type1
+    mkdir /run/disk/lazaret
+    mount --bind /run/disk/lazaret /var/lib/lazaret
+    # As udev would. The group goes by number, since the shared /etc may have no `kvm`.
+    chown 0:36 /dev/kvm
+    chmod 660 /dev/kvm
+fi
+
 # Pipes stand in between, because a port cannot be opened a second time, as /dev/stderr would be.
 ports=(/dev/vport*p{1,2,3,4})
 cat "${ports[3]}" >/dev/null &
