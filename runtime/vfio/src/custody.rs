@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, chown};
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::Duration;
 
 use crate::check::Card;
@@ -27,9 +27,11 @@ pub(crate) struct Seized<'a> {
 impl<'a> Seized<'a> {
     /// Checks the device again, since cards and drivers come and go, and binds it if need be.
     pub(crate) fn new(claim: &'a mut Claim) -> Result<Self, Error> {
+        // First, so that even a device that fails the checks is no longer its last tenant's.
+        revoke(Pci { host: &claim.host, address: claim.address })?;
         let gpu = take(claim).inspect_err(|error| quarantine(claim, error))?;
-        set_owner(&claim.host, &gpu, rustix::process::geteuid().as_raw())?;
         // The kernel allows one opener of a group, and none while a member is in use by its cdev.
+        // A cdev that is open but not yet in use does not show: its holder must have been killed.
         let node = claim.host.group_node(gpu.group);
         match File::options().read(true).write(true).open(&node) {
             Ok(_group) => Ok(Self { claim, gpu, _group }),
@@ -85,14 +87,24 @@ fn quarantine(claim: &mut Claim, error: &Error) {
 }
 
 /// Lets `uid`, and nobody else, open the device.
-pub(crate) fn set_owner(host: &Host, gpu: &Gpu, uid: u32) -> Result<(), Error> {
+pub(crate) fn grant(host: &Host, gpu: &Gpu, uid: u32) -> Result<(), Error> {
     let cdevs = gpu.functions.iter().filter_map(|function| function.cdev.clone());
-    let give = |node: PathBuf| {
-        chown(&node, Some(uid), None)
-            .and_then(|()| fs::set_permissions(&node, Permissions::from_mode(0o600)))
-            .map_err(failed("change the owner of", &node))
-    };
-    cdevs.chain([host.group_node(gpu.group)]).try_for_each(give)
+    cdevs.chain([host.group_node(gpu.group)]).try_for_each(|node| set_owner(&node, uid))
+}
+
+/// Takes back whichever of the group's nodes exist.
+fn revoke(gpu: Pci<'_>) -> Result<(), Error> {
+    let (host, Some(group)) = (gpu.host, gpu.group()?) else { return Ok(()) };
+    let cdev = |name: String| Pci { host, address: name.parse().ok()? }.cdev();
+    let nodes = gpu.group_members()?.into_iter().filter_map(cdev).chain([host.group_node(group)]);
+    let uid = rustix::process::geteuid().as_raw();
+    nodes.filter(|node| node.exists()).try_for_each(|node| set_owner(&node, uid))
+}
+
+fn set_owner(node: &Path, uid: u32) -> Result<(), Error> {
+    chown(node, Some(uid), None)
+        .and_then(|()| fs::set_permissions(node, Permissions::from_mode(0o600)))
+        .map_err(failed("change the owner of", node))
 }
 
 /// Leaves the device on VFIO, reset and recorded as clean.

@@ -66,7 +66,7 @@ impl Lease {
 
     /// Lets the hypervisor's user, and no other, open the devices until the lease ends.
     pub fn give_to(&self, uid: u32) -> Result<(), Error> {
-        self.gpus.iter().try_for_each(|gpu| custody::set_owner(self.ticket.host(), gpu, uid))
+        self.gpus.iter().try_for_each(|gpu| custody::grant(self.ticket.host(), gpu, uid))
     }
 }
 
