@@ -101,6 +101,17 @@ fn all_problems_are_named_at_once_and_nothing_is_written() {
 }
 
 #[test]
+fn another_users_records_are_refused() {
+    let mut machine = Machine::new();
+    fs::create_dir_all(&machine.host.records).unwrap();
+    // Only root can give a folder away, and to anyone else root's are another user's.
+    if std::os::unix::fs::chown(&machine.host.records, Some(4242), None).is_err() {
+        machine.host.records = "/".into();
+    }
+    assert_eq!(machine.problems(&[A]), ["gpu_records_unsafe"]);
+}
+
+#[test]
 fn a_hub_without_gpus_needs_and_touches_nothing() {
     let machine = Machine::new();
     fs::remove_dir_all(machine.path("sys")).unwrap();

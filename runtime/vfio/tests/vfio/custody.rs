@@ -1,7 +1,11 @@
 //! Resets, quarantine, recovery, and giving devices back.
 
 use std::fs::{self, Permissions};
+use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+use std::process::Command;
+use std::thread;
 
 use lazaret_vfio::{Rules, State};
 use serde_json::{Value, json};
@@ -227,4 +231,72 @@ fn records_that_others_could_have_written_are_not_acted_on() {
     let hub = machine.hub(&[], Rules::default());
     assert_eq!(hub.clear(at(A)).unwrap_err().code(), "gpu_records_unsafe");
     assert!(!machine.was_reset(A));
+}
+
+#[test]
+fn a_device_that_the_operator_had_put_on_vfio_is_only_forgotten() {
+    let machine = Machine::new();
+    let hub = machine.hub(&[A], Rules::default());
+    machine.was_reset(A);
+    hub.configure(&[], Rules::default()).unwrap();
+    assert!(hub.list().is_empty() && !machine.was_reset(A));
+}
+
+#[test]
+fn nothing_is_unbound_unless_that_can_be_recorded() {
+    let machine = Machine::new();
+    drop(machine.hub(&[B], Rules::default()));
+    machine.bind(A, "nvidia");
+    fs::create_dir(machine.record(A).with_extension("draft")).unwrap();
+    machine.hub(&[A], Rules::default());
+    assert_eq!(machine.read("sys/bus/pci/drivers/nvidia/unbind"), "");
+}
+
+#[test]
+fn a_drivers_name_in_a_record_is_no_path() {
+    let machine = Machine::new();
+    leave_record(&machine, "\"clean\"");
+    let record = fs::read_to_string(machine.record(A)).unwrap();
+    fs::write(machine.record(A), record.replace("nvidia", "../drivers/nvidia")).unwrap();
+    machine.hub(&[], Rules::default());
+    assert!(!was_given_back(&machine));
+}
+
+/// Makes whoever opens the file wait until the test opens its other end.
+fn make_pipe(path: &Path) {
+    fs::remove_file(path).unwrap();
+    assert!(Command::new("mkfifo").arg(path).status().unwrap().success());
+}
+
+#[test]
+fn a_quarantine_stands_while_it_is_being_cleared() {
+    let machine = Machine::new();
+    leave_record(&machine, r#"{"quarantined":"\u001b[2J"}"#);
+    machine.bind(A, "nvidia");
+    let steps = ["sys/bus/pci/drivers/nvidia/unbind", "sys/bus/pci/drivers_probe"];
+    steps.iter().for_each(|step| make_pipe(&machine.path(step)));
+    let midway = thread::scope(|scope| {
+        scope.spawn(|| machine.onlooker().clear(at(A)));
+        machine.read(steps[0]);
+        let midway = state(&machine.onlooker(), A);
+        machine.read(steps[1]);
+        midway
+    });
+    assert_eq!(midway, State::Quarantined { reason: "?[2J".into() });
+}
+
+#[tokio::test]
+async fn a_quarantine_that_comes_just_before_the_lock_is_seen() {
+    let machine = Machine::new();
+    let hub = machine.hub(&[A], Rules::default());
+    let (record, next) = (machine.record(A), machine.path("next"));
+    let clean = fs::read(&record).unwrap();
+    fs::write(&next, r#"{"version":1,"condition":{"quarantined":""},"former":{}}"#).unwrap();
+    make_pipe(&record);
+    thread::spawn(move || {
+        let mut first_look = fs::File::create(&record).unwrap();
+        fs::rename(next, record).unwrap();
+        first_look.write_all(&clean).unwrap();
+    });
+    assert!(hub.try_lease(request(1, "a")).await.unwrap().is_none());
 }
