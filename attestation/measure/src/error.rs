@@ -1,5 +1,8 @@
 //! Why a measurement could not be computed.
 
+use std::io;
+use std::path::PathBuf;
+
 /// Why a measurement could not be computed. Each message names the cause and the fix.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -28,4 +31,24 @@ pub enum Error {
 
     #[error("a guest cannot have {count} processors; give it from 1 to {most}")]
     VcpuCount { count: u32, most: u32 },
+
+    #[error(
+        "a guest cannot have {0} bytes of memory; give it a whole number of MiB, with room for the firmware"
+    )]
+    Memory(u64),
+
+    #[error(
+        "the firmware has UEFI variables set, such as keys for Secure Boot, under which a kernel does not boot directly; launch and measure a copy without them"
+    )]
+    SecureBoot,
+
+    #[error(
+        "under TDX this kernel would not measure its command line and initial RAM disk; use Linux 6.9 or later"
+    )]
+    KernelTooOld,
+
+    #[error(
+        "{qemu:?} gave no ACPI tables ({cause}), and said {said:?}; check that it is QEMU 10.1 or later, with the firmware of ovmf-inteltdx"
+    )]
+    Rehearsal { qemu: PathBuf, cause: io::Error, said: String },
 }

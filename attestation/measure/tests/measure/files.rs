@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use lazaret_measure::Boot;
+use lazaret_measure::tdx::{Acpi, without_secure_boot};
 use lazaret_testkit::skip;
 
 pub(crate) const AMD: &str = "confidential/share/ovmf/OVMF.amdsev.fd";
@@ -67,8 +68,29 @@ impl Files {
         })
     }
 
+    pub(crate) fn without_secure_boot(self) -> Self {
+        Self { firmware: without_secure_boot(&self.firmware).unwrap(), ..self }
+    }
+
     pub(crate) fn boot(&self) -> Boot<'_> {
         let Self { firmware, kernel, initrd, command_line } = self;
         Boot { firmware, kernel, initrd, command_line }
     }
+}
+
+/// Tables that stand for any machine's.
+pub(crate) fn acpi() -> Acpi {
+    Acpi { loader: b"loader".to_vec(), rsdp: b"rsdp".to_vec(), tables: b"tables".to_vec() }
+}
+
+/// The digests in a TDX guest's event log, by register.
+pub(crate) fn logged(log: &[u8]) -> [Vec<[u8; 48]>; 3] {
+    let number = |at: usize| u32::from_le_bytes(log[at..at + 4].try_into().unwrap()) as usize;
+    let mut events: [Vec<_>; 3] = Default::default();
+    let mut at = 32 + number(28);
+    while (1..=3).contains(&number(at)) {
+        events[number(at) - 1].push(log[at + 14..at + 62].try_into().unwrap());
+        at += 66 + number(at + 62);
+    }
+    events
 }

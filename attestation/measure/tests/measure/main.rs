@@ -2,4 +2,8 @@
 #![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
 mod files;
+mod mutation;
+mod rehearsal;
 mod snp;
+mod tdx;
+mod unlocked;

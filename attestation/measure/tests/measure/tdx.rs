@@ -1,0 +1,59 @@
+//! TDX, against the event log of a real guest.
+
+use lazaret_measure::Error;
+use lazaret_measure::tdx::{events, registers};
+use lazaret_testkit::shared;
+
+use crate::files::{AMD, Files, INTEL, acpi, logged};
+
+const GIB: u64 = 1 << 30;
+
+/// The guest had an older OVMF and another kernel, so only what does not depend on those compares.
+#[test]
+fn events_equal_those_that_real_hardware_recorded() {
+    let Some(log) = shared("evidence/tdx-v4-live-ccel/ccel.bin") else { return };
+    let Some(files) = Files::small(INTEL).map(Files::without_secure_boot) else { return };
+    let recorded = logged(&std::fs::read(log).unwrap());
+    let ours = events(&files.boot(), 2 * GIB, &acpi()).unwrap();
+    assert_eq!(ours[0][1], recorded[0][1], "the volume of variables");
+    assert_eq!(ours[0][5..10], recorded[0][3..8], "the keys of Secure Boot");
+    assert_eq!(ours[1][1..], recorded[1][1..], "the steps of the boot");
+}
+
+#[test]
+fn each_input_reaches_its_own_register() {
+    let Some(files) = Files::small(INTEL).map(Files::without_secure_boot) else { return };
+    let before = registers(&files.boot(), GIB, &acpi()).unwrap();
+    let changed = |change: fn(&mut Files), memory| {
+        let mut files = files.clone();
+        change(&mut files);
+        let after = registers(&files.boot(), memory, &acpi()).unwrap();
+        let rtmr = |index: usize| after.rtmr[index] != before.rtmr[index];
+        [after.mrtd != before.mrtd, rtmr(0), rtmr(1), rtmr(2)].map(u8::from)
+    };
+    assert_eq!(changed(|files| files.firmware[2 << 20] ^= 1, GIB), [1, 0, 0, 0]);
+    assert_eq!(changed(|_| {}, 4 * GIB), [0, 1, 0, 0]);
+    assert_eq!(changed(|files| files.kernel.push(0), GIB), [0, 0, 1, 0]);
+    assert_eq!(changed(|files| files.initrd.clear(), GIB), [0, 0, 0, 1]);
+    assert_eq!(changed(|files| files.command_line.push(' '), GIB), [0, 0, 0, 1]);
+}
+
+#[test]
+fn what_could_never_be_reported_is_refused() {
+    let (Some(enrolled), Some(amd)) = (Files::small(INTEL), Files::small(AMD)) else { return };
+    let error = |files: &Files, memory| registers(&files.boot(), memory, &acpi()).unwrap_err();
+    assert!(matches!(error(&enrolled, GIB), Error::SecureBoot));
+    let files = enrolled.without_secure_boot();
+    for memory in [0, 1 << 20, GIB + 1, u64::MAX << 20] {
+        assert!(matches!(error(&files, memory), Error::Memory(_)), "{memory}");
+    }
+    for line in ["two\nlines", "é"] {
+        let files = Files { command_line: line.into(), ..files.clone() };
+        assert!(matches!(error(&files, GIB), Error::CommandLine(_)));
+    }
+    let mut stubless = files.clone();
+    stubless.kernel[0] = 0;
+    assert!(matches!(error(&stubless, GIB), Error::Kernel(_)));
+    let swapped = Files { firmware: amd.kernel, ..files };
+    assert!(matches!(error(&swapped, GIB), Error::Firmware(_)));
+}
