@@ -44,7 +44,7 @@ impl<'a> Layout<'a> {
             .map(|fields| section(&firmware, fields))
             .collect::<Option<_>>()
             .ok_or(Error::Firmware("a section for TDX is misplaced, huge or of an unknown type"))?;
-        // QEMU would leave the rest out, so it could be changed without changing a register.
+        // Bytes outside every section could change without changing a register.
         if sections.iter().map(|section| section.contents.len()).sum::<usize>() != image.len() {
             return Err(Error::Firmware("its sections for TDX do not cover it"));
         }

@@ -4,7 +4,7 @@ use lazaret_measure::Error;
 use lazaret_measure::tdx::{events, registers};
 use lazaret_testkit::shared;
 
-use crate::files::{AMD, Files, INTEL, acpi, logged};
+use crate::files::{Files, INTEL, acpi, logged};
 
 const GIB: u64 = 1 << 30;
 
@@ -12,9 +12,16 @@ const GIB: u64 = 1 << 30;
 #[test]
 fn events_equal_those_that_real_hardware_recorded() {
     let Some(log) = shared("evidence/tdx-v4-live-ccel/ccel.bin") else { return };
-    let Some(files) = Files::small(INTEL).map(Files::without_secure_boot) else { return };
+    let Some(mut files) = Files::small(INTEL).map(Files::without_secure_boot) else { return };
+    // That guest had 2 GiB, and one section of its firmware began a page later.
+    let [ours, theirs] = [[0x81_0000_u64, 0x1_0000], [0x81_1000, 0xf000]]
+        .map(|section| section.map(u64::to_le_bytes).concat());
+    let at = files.firmware.windows(16).rposition(|section| section == ours).unwrap();
+    files.firmware[at..at + 16].copy_from_slice(&theirs);
+
     let recorded = logged(&std::fs::read(log).unwrap());
     let ours = events(&files.boot(), 2 * GIB, &acpi()).unwrap();
+    assert_eq!(ours[0][0], recorded[0][0], "the list of memory");
     assert_eq!(ours[0][1], recorded[0][1], "the volume of variables");
     assert_eq!(ours[0][5..10], recorded[0][3..8], "the keys of Secure Boot");
     assert_eq!(ours[1][1..], recorded[1][1..], "the steps of the boot");
@@ -40,7 +47,7 @@ fn each_input_reaches_its_own_register() {
 
 #[test]
 fn what_could_never_be_reported_is_refused() {
-    let (Some(enrolled), Some(amd)) = (Files::small(INTEL), Files::small(AMD)) else { return };
+    let Some(enrolled) = Files::small(INTEL) else { return };
     let error = |files: &Files, memory| registers(&files.boot(), memory, &acpi()).unwrap_err();
     assert!(matches!(error(&enrolled, GIB), Error::SecureBoot));
     let files = enrolled.without_secure_boot();
@@ -54,6 +61,6 @@ fn what_could_never_be_reported_is_refused() {
     let mut stubless = files.clone();
     stubless.kernel[0] = 0;
     assert!(matches!(error(&stubless, GIB), Error::Kernel(_)));
-    let swapped = Files { firmware: amd.kernel, ..files };
+    let swapped = Files { firmware: files.kernel.clone(), ..files };
     assert!(matches!(error(&swapped, GIB), Error::Firmware(_)));
 }

@@ -84,7 +84,7 @@ impl Drop for Running {
 #[test]
 fn the_real_firmware_and_kernel_log_the_expected_events() {
     let (Some(qemu), Some(files)) = (cached(QEMU), Files::real(INTEL)) else { return };
-    // It panics, and so ends QEMU, soon after it has left the firmware.
+    // With so little memory the kernel fails, and so ends QEMU, soon after it leaves the firmware.
     let command_line = "panic=-1 mem=16M".into();
     let files = Files { command_line, ..files.without_secure_boot() };
     let folder = tempfile::tempdir().unwrap();
