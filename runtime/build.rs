@@ -1,4 +1,4 @@
-//! Builds the guest as a static executable, for the library to embed.
+//! Builds the guest and the gate as static executables, for the library to embed.
 //!
 //! That takes a second run of cargo: the guest needs its own profile and `+crt-static`, and stable
 //! cargo cannot depend on an executable.
@@ -10,7 +10,8 @@ use std::process::Command;
 use std::{env, fs, io};
 
 fn main() -> Result<(), Box<dyn Error>> {
-    for input in ["guest", "../Cargo.toml", "../Cargo.lock"] {
+    let of_the_gate = ["../attestation/attester/src", "../attestation/measure/src"];
+    for input in ["guest", "../Cargo.toml", "../Cargo.lock"].into_iter().chain(of_the_gate) {
         println!("cargo::rerun-if-changed={input}");
     }
     if env::var("CARGO_CFG_TARGET_OS")? != "linux" {
@@ -21,13 +22,23 @@ fn main() -> Result<(), Box<dyn Error>> {
     let folder = build_folder(&out);
 
     let mut flags = OsString::from("-Ctarget-feature=+crt-static");
+    // They are measured, so their bytes must not depend on where they were built.
+    let home = env::var_os("CARGO_HOME").map(PathBuf::from);
+    for (path, name) in [(home, "/cargo"), (Some(folder.clone()), "/build")] {
+        if let Some(path) = path {
+            flags.push(format!("\x1f--remap-path-prefix={}={name}", path.display()));
+        }
+    }
     if let Some(linker) = env::var_os("RUSTC_LINKER") {
         flags.push("\x1f-Clinker=");
         flags.push(linker);
     }
     let status = Command::new(env::var_os("CARGO").ok_or("cargo did not set CARGO")?)
         .args(["build", "--manifest-path", "guest/Cargo.toml", "--profile", "guest"])
+        .args(["--package", "lazaret-guest", "--package", "lazaret-gate", "--bins"])
         .args(["--target", &target])
+        // Timing the processor is no source of entropy where the host sets its pace.
+        .env("AWS_LC_SYS_NO_JITTER_ENTROPY", "1")
         // The outer cargo holds the lock on its own folders.
         .env("CARGO_TARGET_DIR", &folder)
         .env("CARGO_BUILD_BUILD_DIR", &folder)
@@ -42,7 +53,9 @@ fn main() -> Result<(), Box<dyn Error>> {
                     (libc6-dev on Debian and Ubuntu, glibc-static on Fedora)"
             .into());
     }
-    fs::copy(folder.join(target).join("guest/lazaret-guest"), out.join("guest"))?;
+    for name in ["guest", "gate"] {
+        fs::copy(folder.join(&target).join(format!("guest/lazaret-{name}")), out.join(name))?;
+    }
     Ok(())
 }
 

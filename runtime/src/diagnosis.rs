@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use lazaret_vfio::{Address, Host};
 use serde::Serialize;
 
 use crate::{
-    ByteStream, Egress, Enforcement, Error, Event, Facts, Input, Outcome, Runtime, Spec, Tier, Via,
+    ByteStream, Confidential, Egress, Enforcement, Error, Event, Facts, Input, Outcome, Runtime,
+    Spec, Tier, Via,
 };
 
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -22,7 +24,7 @@ const NO_START: &str = "Try platform = \"ptrace\" under [gvisor], or a later run
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Check {
-    /// What was checked: a tier, `limits` or `landlock`.
+    /// What was checked, such as a tier, `limits` or `landlock`.
     pub name: &'static str,
     /// How it went.
     pub status: Status,
@@ -55,17 +57,34 @@ pub async fn diagnose(state_dir: &Path) -> Vec<Check> {
     }
 }
 
-/// Boots a guest on the tier of `settings`, with its `microvm` or `gvisor`, and has it run a task
+/// Boots a guest on the tier of `settings`, with its settings for that tier, and has it run a task
 /// under a deadline. No image is needed.
 pub async fn diagnose_tier(state_dir: &Path, settings: &Spec) -> Check {
-    let name = if settings.tier == Tier::Gvisor { "gvisor tier" } else { "microvm tier" };
+    let name = match settings.tier {
+        Tier::Gvisor => "gvisor tier",
+        Tier::Confidential => "confidential tier",
+        _ => "microvm tier",
+    };
+    let emulation = match &settings.confidential {
+        Some(tee) if settings.tier == Tier::Confidential => tee.emulation,
+        _ => settings.microvm.emulation,
+    };
     let tried = async {
         let mut spec = probe(&state_dir.join(format!("probe-{}", settings.tier)))?;
         (spec.tier, spec.snapshot, spec.limits.memory) = (settings.tier, false, 64 << 20);
         (spec.microvm, spec.gvisor) = (settings.microvm.clone(), settings.gvisor.clone());
-        try_within(state_dir, spec, TIER_DEADLINE).await
+        spec.confidential.clone_from(&settings.confidential);
+        let factor = if settings.tier == Tier::Confidential { 3 } else { 1 };
+        try_within(state_dir, spec, factor * TIER_DEADLINE).await
     };
     match tried.await {
+        Ok(Facts { attested: Some(attested), hypervisor, .. }) if attested.claim.simulated => {
+            let ran = format!(
+                "{} booted a guest, which attested and ran a task, but it is simulated",
+                hypervisor.unwrap_or_default()
+            );
+            warning(name, &ran, "Keep `simulated` under [confidential] for tests.")
+        }
         Ok(Facts { hypervisor, no_boundary, .. }) => {
             let ran =
                 format!("{} booted a guest, which ran a task", hypervisor.unwrap_or_default());
@@ -77,14 +96,37 @@ pub async fn diagnose_tier(state_dir: &Path, settings: &Spec) -> Check {
                 }
             }
         }
-        Err(Error::Launch(cause))
-            if !settings.microvm.emulation || settings.tier == Tier::Gvisor =>
-        {
+        Err(Error::Launch(cause)) if !emulation || settings.tier == Tier::Gvisor => {
             let fix = if settings.tier == Tier::Gvisor { NO_START } else { NO_BOOT };
             failure(name, Error::Blocked { cause, fix: fix.into() })
         }
         Err(error) => failure(name, error),
     }
+}
+
+/// Everything that this host lacks for the `confidential` tier. If it lacks nothing,
+/// [`diagnose_tier`] shows whether a guest boots.
+pub fn diagnose_confidential(settings: &Confidential) -> Vec<Check> {
+    #[cfg(target_os = "linux")]
+    let lacking = crate::microvm::q35::host::lacks(settings);
+    #[cfg(not(target_os = "linux"))]
+    let lacking = [(settings.platform.as_str(), Error::NeedsLinux)];
+    lacking.into_iter().map(|(name, error)| failure(name, error)).collect()
+}
+
+/// What stands in the way of passing these devices through. It changes nothing.
+pub fn diagnose_gpus(host: &Host, devices: &[Address]) -> Vec<Check> {
+    let blocked =
+        |error: lazaret_vfio::Error| Error::Blocked { cause: error.cause(), fix: error.fix() };
+    let lacking = lazaret_vfio::check(host, devices).into_iter();
+    let mut checks: Vec<_> = lacking.map(|error| failure("GPUs", blocked(error))).collect();
+    if checks.is_empty() {
+        checks.push(ok(
+            "GPUs",
+            &format!("the IOMMU is on, and can set apart the {} listed", devices.len()),
+        ));
+    }
+    checks
 }
 
 /// An agent whose whole image is the guest's own executable.

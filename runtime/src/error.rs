@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::{Outcome, Tier};
+use crate::Outcome;
 
 /// Why a runtime, a pool, a sandbox or a connection could not be had. Its text includes the fix.
 #[derive(Debug, thiserror::Error)]
@@ -11,9 +11,6 @@ pub enum Error {
     /// This is not Linux.
     #[error("sandboxes need Linux; run the hub on a Linux host or in a Linux virtual machine")]
     NeedsLinux,
-    /// The agent asks for a tier that cannot be given.
-    #[error("the `{0}` tier is not available in this version")]
-    TierUnavailable(Tier),
     /// The agent's configuration cannot work.
     #[error("{problem}\n{fix}")]
     Invalid {
@@ -33,6 +30,12 @@ pub enum Error {
     /// A sandbox did not start, for another reason.
     #[error("the sandbox did not start: {0}")]
     Launch(String),
+    /// A confidential VM did not prove what it runs, and was destroyed before it got anything.
+    #[error("the confidential VM did not attest: {0}")]
+    Unattested(String),
+    /// No GPU could be leased.
+    #[error(transparent)]
+    Gpus(#[from] lazaret_vfio::Error),
     /// A server's sandbox ended, or its server did not accept a connection in time.
     #[error("the server cannot be reached: {0}")]
     Unreachable(Outcome),
@@ -57,7 +60,8 @@ impl Error {
     pub fn code(&self) -> &'static str {
         match self {
             Self::NeedsLinux => "sandbox_needs_linux",
-            Self::TierUnavailable(_) => "tier_unavailable",
+            Self::Unattested(_) => "sandbox_not_attested",
+            Self::Gpus(error) => error.code(),
             Self::Invalid { .. } => "sandbox_invalid",
             Self::Blocked { .. } => "sandbox_blocked",
             Self::Launch(_) | Self::Io { .. } => "sandbox_failed",

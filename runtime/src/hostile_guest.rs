@@ -30,7 +30,19 @@ impl Launcher for Stage {
         let (id, code_digest, root) = Default::default();
         let enforcement = Enforcement::Sampled;
         let (tier, landlock, hypervisor, no_boundary) = Default::default();
-        Facts { id, tier, code_digest, root, enforcement, landlock, hypervisor, no_boundary }
+        let (gpus, attested) = Default::default();
+        Facts {
+            id,
+            tier,
+            code_digest,
+            root,
+            enforcement,
+            landlock,
+            hypervisor,
+            no_boundary,
+            gpus,
+            attested,
+        }
     }
 
     fn launch(self: Arc<Self>, _: &str) -> Launching {
@@ -85,7 +97,7 @@ async fn launch(greeting: &[u8]) -> (Arc<Stage>, DuplexStream, Result<Sandbox, E
     let mut spec = Spec::new(["agent"]);
     spec.limits.output = 1000;
     guest.write_all(greeting).await.unwrap();
-    let sandbox = Template::new(spec, stage.clone()).launch().await;
+    let sandbox = Template::new(spec, stage.clone()).launch(None).await;
     frame::read::<u32>(&mut guest).await.unwrap();
     frame::read::<Setup>(&mut guest).await.unwrap();
     (stage, guest, sandbox)

@@ -8,12 +8,14 @@
 //! this API compiles, and [`Runtime::open`] says so.
 #![cfg_attr(not(target_os = "linux"), allow(dead_code))]
 
+mod attestation;
 #[cfg(target_os = "linux")]
 mod contents;
 mod diagnosis;
 mod egress;
 mod error;
 mod files;
+mod gpus;
 #[cfg(target_os = "linux")]
 mod gvisor;
 #[cfg(test)]
@@ -39,10 +41,16 @@ mod template;
 mod tier;
 mod usage;
 
-pub use diagnosis::{Check, Status, diagnose, diagnose_tier};
+pub use attestation::{
+    Appraising, Attested, Built, Claim, Confidential, Examiner, Reference, Verdict,
+};
+pub use diagnosis::{Check, Status, diagnose, diagnose_confidential, diagnose_gpus, diagnose_tier};
 pub use egress::{ByteStream, Egress, Via};
 pub use error::Error;
 pub use files::{Change, ChangeKind, Manifest};
+pub use gpus::Gpus;
+pub use lazaret_gate::tls::Key;
+pub use lazaret_gate::{Platform, PublicKey};
 pub use lazaret_guest_protocol::CA_VARIABLES;
 pub use outcome::{Limit, Outcome};
 pub use pool::Pool;

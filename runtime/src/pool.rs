@@ -40,7 +40,11 @@ impl Pool {
             let fix = format!("Keep at most {MAX_SIZE} sandboxes ready.");
             return Err(Error::invalid(format!("a pool of {size} is too large"), fix));
         }
-        let first = template.launch().await?;
+        if size > 0 && template.has_gpus() {
+            let problem = "a warm sandbox would keep its GPUs from every other agent";
+            return Err(Error::invalid(problem, "Remove `pool`."));
+        }
+        let first = template.prove().await?;
         let shelf = Arc::new(Shelf {
             template,
             size,
@@ -48,9 +52,7 @@ impl Pool {
             vacancies: Arc::new(Semaphore::new(size)),
             running_low: Notify::new(),
         });
-        if let Ok(place) = shelf.vacancies.clone().try_acquire_owned() {
-            shelf.living().push_back((first, place));
-        }
+        shelf.living().extend(first.zip(shelf.vacancies.clone().try_acquire_owned().ok()));
         let mut refillers = JoinSet::new();
         for _ in 0..size.min(REFILLERS) {
             refillers.spawn(shelf.clone().refill());
@@ -61,6 +63,11 @@ impl Pool {
     /// A fresh sandbox: a warm one if there is one, else one launched now. How many are in use at
     /// once is for the caller to bound.
     pub async fn take(&self) -> Result<Sandbox, Error> {
+        self.take_for(None).await
+    }
+
+    /// The same, counting any GPUs against this partner's quota. It waits its turn for them.
+    pub async fn take_for(&self, partner: Option<&str>) -> Result<Sandbox, Error> {
         let (taken, left) = {
             let mut warm = self.shelf.living();
             (warm.pop_front(), warm.len())
@@ -70,8 +77,8 @@ impl Pool {
             self.shelf.running_low.notify_waiters();
         }
         match taken {
-            Some((sandbox, _place)) => Ok(sandbox),
-            None => self.shelf.template.launch().await,
+            Some((sandbox, _place)) => self.shelf.template.confirm(sandbox).await,
+            None => self.shelf.template.launch(partner).await,
         }
     }
 
@@ -88,7 +95,16 @@ impl Pool {
 
     /// A new sandbox that has the files of a saved one before its program starts.
     pub async fn restore_files(&self, saved: &Saved) -> Result<Sandbox, Error> {
-        self.shelf.template.restore_files(saved).await
+        self.restore_files_for(saved, None).await
+    }
+
+    /// The same, counting any GPUs against this partner's quota.
+    pub async fn restore_files_for(
+        &self,
+        saved: &Saved,
+        partner: Option<&str>,
+    ) -> Result<Sandbox, Error> {
+        self.shelf.template.restore_files(saved, partner).await
     }
 
     /// How many sandboxes are warm.
@@ -114,7 +130,7 @@ impl Shelf {
             if was_full {
                 let _ = timeout(REFILL_DELAY, self.running_low.notified()).await;
             }
-            match self.template.launch().await {
+            match self.template.launch(None).await {
                 Ok(sandbox) => {
                     let mut warm = self.warm.lock().unwrap_or_else(PoisonError::into_inner);
                     warm.push_back((sandbox, place));

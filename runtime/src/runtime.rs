@@ -1,6 +1,6 @@
 //! The entry point: owns what sandboxes leave on the host, and picks each agent's tier.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use crate::error::Context;
 #[cfg(target_os = "linux")]
 use crate::site::Site;
 use crate::template::Template;
-use crate::{Error, Pool, Spec};
+use crate::{Built, Error, Pool, Spec};
 
 const CLOSE_DEADLINE: Duration = Duration::from_secs(5);
 
@@ -39,6 +39,15 @@ impl Runtime {
         Pool::fill(template.with_snapshot().await?, size).await
     }
 
+    /// Builds the measured guest of an agent on the `confidential` tier, as a pool would, and
+    /// copies its files into a folder if one is given. It needs no TEE and launches nothing.
+    pub async fn build(&self, spec: Spec, into: Option<PathBuf>) -> Result<Built, Error> {
+        spec.validate()?;
+        let site = self.site.clone();
+        let building = tokio::task::spawn_blocking(move || site.build(&spec, into.as_deref()));
+        building.await.trying_to("build a guest")?
+    }
+
     /// Waits, for a few seconds at most, until every pool, sandbox and clone of this runtime has
     /// been dropped and nothing of them is left on the host. Call it before the process exits.
     pub async fn close(self) {
@@ -60,9 +69,14 @@ impl Site {
         match spec.tier {
             crate::Tier::Process => crate::process::launcher(self, spec),
             crate::Tier::Gvisor => crate::gvisor::launcher(self, spec),
-            crate::Tier::Microvm => crate::microvm::launcher(self, spec),
-            tier => Err(Error::TierUnavailable(tier)),
+            crate::Tier::Microvm | crate::Tier::Confidential => {
+                crate::microvm::launcher(self, spec)
+            }
         }
+    }
+
+    fn build(&self, spec: &Spec, into: Option<&Path>) -> Result<Built, Error> {
+        crate::microvm::q35::build(self, spec, into)
     }
 }
 
@@ -77,6 +91,10 @@ impl Site {
     }
 
     fn launcher(&self, _: &Spec) -> Result<Arc<dyn crate::tier::Launcher>, Error> {
+        Err(Error::NeedsLinux)
+    }
+
+    fn build(&self, _: &Spec, _: Option<&Path>) -> Result<Built, Error> {
         Err(Error::NeedsLinux)
     }
 }

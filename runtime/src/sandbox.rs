@@ -8,9 +8,9 @@ use lazaret_guest_protocol::mux::Stream;
 use serde::Serialize;
 
 use crate::session::Session;
-use crate::{Egress, Error, Input, Outcome, Run, Server, Tier};
+use crate::{Attested, Egress, Error, Input, Outcome, Run, Server, Tier};
 
-/// What the host knows of a sandbox. None of it comes from the guest.
+/// What the host knows of a sandbox. None of it rests on the guest's word.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Facts {
@@ -30,6 +30,12 @@ pub struct Facts {
     pub hypervisor: Option<String>,
     /// Why that program must not be counted on as a boundary here, if there is a reason.
     pub no_boundary: Option<&'static str>,
+    /// The PCI address of each GPU that it has.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<String>,
+    /// What a confidential VM has proved.
+    #[serde(skip)]
+    pub attested: Option<Arc<Attested>>,
 }
 
 /// How memory and process limits are held.

@@ -55,6 +55,7 @@ impl Session {
         frame::append(&mut opening, &VERSION).map_err(lost)?;
         frame::append(&mut opening, setup).map_err(lost)?;
         channel.write_all(&opening).await.map_err(lost)?;
+        channel.flush().await.map_err(lost)?;
 
         let version: u32 = frame::read(channel).await.map_err(lost)?;
         if version != VERSION {

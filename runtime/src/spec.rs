@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::{Confidential, Error, Gpus};
 
 const MIN_MEMORY: u64 = 8 << 20;
 const MAX_BYTES: u64 = 1 << 50;
@@ -30,8 +30,15 @@ pub enum Tier {
     Gvisor,
     /// A virtual machine, with a `process` sandbox inside it.
     Microvm,
-    /// An attested, encrypted virtual machine. Not available yet.
+    /// An attested, encrypted virtual machine, with a `process` sandbox inside it.
     Confidential,
+}
+
+impl Tier {
+    /// Whether it boots a virtual machine.
+    pub fn is_vm(self) -> bool {
+        matches!(self, Self::Microvm | Self::Confidential)
+    }
 }
 
 impl fmt::Display for Tier {
@@ -203,6 +210,10 @@ pub struct Spec {
     pub microvm: Microvm,
     /// For the `gvisor` tier.
     pub gvisor: Gvisor,
+    /// For the `confidential` tier.
+    pub confidential: Option<Confidential>,
+    /// Devices to pass through. A sandbox that has them is launched only when it is asked for.
+    pub gpus: Option<Gpus>,
 }
 
 impl Spec {
@@ -224,6 +235,8 @@ impl Spec {
             snapshot: true,
             microvm: Microvm::default(),
             gvisor: Gvisor::default(),
+            confidential: None,
+            gpus: None,
         }
     }
 
@@ -278,8 +291,11 @@ impl Spec {
             "Write it from /.",
         )?;
         require(
-            self.image.is_some() || (self.tier != Tier::Microvm && self.mode != Mode::Setup),
-            "the `microvm` tier and `setup` need an `image`",
+            self.image.is_some() || (!self.tier.is_vm() && self.mode != Mode::Setup),
+            match self.tier {
+                Tier::Confidential => "the `confidential` tier needs an `image`",
+                _ => "the `microvm` tier and `setup` need an `image`",
+            },
             r#"Add one, such as: image = "python:3.13-slim""#,
         )?;
         require(
@@ -289,7 +305,7 @@ impl Spec {
         )?;
         let Limits { timeout, memory, processes, disk, output, cpus, io } = self.limits;
         require(
-            self.tier == Tier::Microvm || (cpus.is_none() && io.is_none()),
+            self.tier.is_vm() || (cpus.is_none() && io.is_none()),
             &format!("the `{}` tier cannot hold `limits.cpus` or `limits.io`", self.tier),
             r#"Remove them, or use tier = "microvm"."#,
         )?;
@@ -305,6 +321,6 @@ impl Spec {
             let problem = format!("`limits.{name}` is out of range");
             require(holds, &problem, &format!("Choose a value {range}."))?;
         }
-        Ok(())
+        self.gpus.iter().try_for_each(|gpus| gpus.validate(self.tier))
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use lazaret_guest_protocol::{MOST_STDERR, Purpose, Sampled, Setup, Start, frame};
+use lazaret_vfio::Lease;
 use tokio::time::timeout;
 
 use crate::error::Context;
@@ -13,7 +14,10 @@ use crate::sandbox::Inside;
 use crate::session::{Session, Terms};
 use crate::snapshots::{Shelved, Snapshot};
 use crate::tier::{Launcher, Restorer};
-use crate::{Enforcement, Error, Facts, Limits, Mode, Sandbox, Saved, Server, Spec, files, server};
+use crate::{
+    Attested, Enforcement, Error, Examiner, Facts, Gpus, Limits, Mode, Sandbox, Saved, Server,
+    Spec, files, server,
+};
 
 /// The least time that a program has to start before a snapshot.
 const SETTLING: Duration = Duration::from_secs(60);
@@ -25,6 +29,8 @@ pub(crate) struct Template {
     terms: Terms,
     wants_snapshot: bool,
     snapshot: Option<Snapshot>,
+    gpus: Option<Gpus>,
+    examiner: Option<Arc<dyn Examiner>>,
 }
 
 impl Template {
@@ -62,7 +68,8 @@ impl Template {
         let ports = setup.egress_ports.as_slice().into();
         let terms = Terms { limits, ports, patience, fingerprint, sampled };
         let wants_snapshot = spec.snapshot && !writable_root;
-        Self { launcher, restorer, setup, terms, wants_snapshot, snapshot: None }
+        let (gpus, examiner) = (spec.gpus, spec.confidential.and_then(|tier| tier.examiner));
+        Self { launcher, restorer, setup, terms, wants_snapshot, snapshot: None, gpus, examiner }
     }
 
     /// Finds or makes the snapshot, where the tier has them and the agent wants one.
@@ -95,7 +102,7 @@ impl Template {
     /// Boots one machine and saves it once its program waits. False if that never happens: each
     /// sandbox then boots for itself, and whoever uses it sees what the program does.
     async fn freeze(&self, folder: &Path) -> Result<bool, Error> {
-        let session = self.patiently(self.boot(&new_id())).await?;
+        let session = self.patiently(self.boot(&new_id(), None)).await?;
         let listening = async {
             match (self.setup.start, session.control().await) {
                 (Start::Server, Ok(control)) => {
@@ -122,12 +129,44 @@ impl Template {
         self.restorer.is_some()
     }
 
-    pub(crate) async fn launch(&self) -> Result<Sandbox, Error> {
+    pub(crate) fn has_gpus(&self) -> bool {
+        self.gpus.is_some()
+    }
+
+    /// A sandbox, unless it would have to wait for GPUs that tasks are using.
+    pub(crate) async fn prove(&self) -> Result<Option<Sandbox>, Error> {
+        let Some(gpus) = &self.gpus else { return self.launch_with(None).await.map(Some) };
+        match gpus.lease_if_free().await? {
+            None => Ok(None),
+            lease => self.launch_with(lease).await.map(Some),
+        }
+    }
+
+    pub(crate) async fn launch(&self, partner: Option<&str>) -> Result<Sandbox, Error> {
+        self.launch_with(self.lease(partner).await?).await
+    }
+
+    /// Appraises a warm VM's evidence again, since collateral and dates move on while it waits.
+    pub(crate) async fn confirm(&self, mut sandbox: Sandbox) -> Result<Sandbox, Error> {
+        if let Some((attested, examiner)) =
+            sandbox.facts.attested.as_mut().zip(self.examiner.as_ref())
+        {
+            *attested = Attested::judge(&**examiner, attested.claim.clone()).await?;
+        }
+        Ok(sandbox)
+    }
+
+    async fn lease(&self, partner: Option<&str>) -> Result<Option<Lease>, Error> {
+        let Some(gpus) = &self.gpus else { return Ok(None) };
+        gpus.lease(partner).await.map(Some)
+    }
+
+    async fn launch_with(&self, lease: Option<Lease>) -> Result<Sandbox, Error> {
         let id = new_id();
         let opening = async {
             match &self.snapshot {
                 Some(snapshot) => self.wake(&id, snapshot.folder()).await,
-                None => self.boot(&id).await,
+                None => self.boot(&id, lease).await,
             }
         };
         let session = self.patiently(opening).await?;
@@ -135,7 +174,9 @@ impl Template {
     }
 
     pub(crate) async fn restore(&self, saved: &Saved) -> Result<Sandbox, Error> {
-        let Some(fingerprint) = saved.fingerprint() else { return self.restore_files(saved).await };
+        let Some(fingerprint) = saved.fingerprint() else {
+            return self.restore_files(saved, None).await;
+        };
         if self.terms.fingerprint.as_deref() != Some(fingerprint) {
             return Err(Error::Stale);
         }
@@ -144,10 +185,14 @@ impl Template {
         self.finish(id, session, true).await
     }
 
-    pub(crate) async fn restore_files(&self, saved: &Saved) -> Result<Sandbox, Error> {
-        let id = new_id();
+    pub(crate) async fn restore_files(
+        &self,
+        saved: &Saved,
+        partner: Option<&str>,
+    ) -> Result<Sandbox, Error> {
+        let (id, lease) = (new_id(), self.lease(partner).await?);
         // Never from the snapshot, in which the program has started without these files.
-        let session = self.patiently(self.boot(&id)).await?;
+        let session = self.patiently(self.boot(&id, lease)).await?;
         let workspace = saved.workspace();
         let limit = self.terms.patience + self.terms.limits.timeout;
         timeout(limit, files::import(&session.opener, "/", &workspace))
@@ -156,8 +201,8 @@ impl Template {
         self.finish(id, session, true).await
     }
 
-    async fn boot(&self, id: &str) -> Result<Session, Error> {
-        let launched = self.launcher.clone().launch(id).await?;
+    async fn boot(&self, id: &str, lease: Option<Lease>) -> Result<Session, Error> {
+        let launched = self.launcher.clone().launch_with(id, lease).await?;
         Session::open(launched, &*self.launcher, &self.setup, self.terms.clone()).await
     }
 
@@ -168,11 +213,13 @@ impl Template {
 
     async fn finish(&self, id: String, session: Session, lasting: bool) -> Result<Sandbox, Error> {
         let control = self.patiently(session.control()).await?;
+        let mut facts = Facts { id, ..self.launcher.facts() };
+        session.machine.describe(&mut facts);
         let inside = match lasting {
             true => Inside::Server(Server::start(session, control)),
             false => Inside::Command(session, control),
         };
-        Ok(Sandbox { facts: Facts { id, ..self.launcher.facts() }, inside })
+        Ok(Sandbox { facts, inside })
     }
 
     async fn patiently<T>(&self, step: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lazaret_guest_protocol::{Failure, Resource};
+use lazaret_vfio::Lease;
 
 use crate::{ByteStream, Error, Facts, Usage};
 
@@ -19,6 +20,11 @@ pub(crate) trait Launcher: Send + Sync {
 
     /// Starts a guest. Dropping the future must leave nothing behind.
     fn launch(self: Arc<Self>, id: &str) -> Launching;
+
+    /// The same with GPUs, which it holds until its hypervisor is gone.
+    fn launch_with(self: Arc<Self>, id: &str, _: Option<Lease>) -> Launching {
+        self.launch(id)
+    }
 
     /// Turns a guest's report that it could not set itself up into a cause and a fix.
     fn explain(&self, failure: &Failure) -> Error;
@@ -58,6 +64,9 @@ pub(crate) trait Machine: Send + Sync {
 
     /// What it has used, as measured by the host.
     fn usage(&self) -> Usage;
+
+    /// Adds what is true of this one alone.
+    fn describe(&self, _: &mut Facts) {}
 
     /// The end of what its hypervisor has printed, for when it does not start.
     fn last_words(&self) -> String {

@@ -17,6 +17,19 @@ use crate::{bzimage, modules, package};
 const MANIFEST: &str = "kernel.json";
 const VERSION: u32 = 1;
 const CONSOLE: (u32, u32) = (5, 1);
+const NULL: (u32, u32) = (1, 3);
+
+/// The kind of machine that a kernel is to boot, which decides its drivers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Board {
+    /// A microVM, with no PCI bus.
+    Micro,
+    /// One with a PCI bus.
+    Pci,
+    /// One with a PCI bus, dm-verity and a TEE's reports, and with no vsock.
+    Measured,
+}
 
 /// A guest kernel, taken from a distribution's package.
 #[derive(Clone, Debug)]
@@ -34,6 +47,12 @@ struct Manifest {
     vmlinuz: Part,
     /// In the order of loading.
     modules: Vec<Part>,
+    /// What [`Board::Pci`] loads after those, if the kernel can drive it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pci: Option<Vec<Part>>,
+    /// And [`Board::Measured`] after that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    measured: Option<Vec<Part>>,
 }
 
 #[derive(Deserialize)]
@@ -100,7 +119,9 @@ impl Kernel {
             )));
         }
         let manifest: Manifest = serde_json::from_slice(&text).map_err(malformed)?;
-        for part in [&manifest.vmlinux, &manifest.vmlinuz].into_iter().chain(&manifest.modules) {
+        let more = manifest.pci.iter().chain(&manifest.measured).flatten();
+        let modules = manifest.modules.iter().chain(more);
+        for part in [&manifest.vmlinux, &manifest.vmlinuz].into_iter().chain(modules) {
             let whole =
                 || fs::metadata(folder.join(&part.name)).is_ok_and(|file| file.len() == part.size);
             if !package::is_plain(&part.name) || !whole() {
@@ -116,6 +137,11 @@ impl Kernel {
         self.folder.join(&self.manifest.vmlinux.name)
     }
 
+    /// The compressed kernel, as firmware boots it.
+    pub fn vmlinuz(&self) -> Result<Vec<u8>, Error> {
+        self.read(&self.manifest.vmlinuz)
+    }
+
     /// What `uname -r` prints in a guest.
     pub fn release(&self) -> &str {
         &self.manifest.release
@@ -129,13 +155,35 @@ impl Kernel {
     /// An initial RAM disk with `guest` as `/init`, `/dev/console`, and `/modules/NN-name.ko`, to be
     /// loaded in the order of their names.
     pub fn initrd(&self, guest: &[u8]) -> Result<Vec<u8>, Error> {
-        let modules = self.manifest.modules.iter().map(|part| Ok((&part.name, self.read(part)?)));
+        self.initrd_for(Board::Micro, &[("init", guest)])
+    }
+
+    /// The same for any board, with these files at the top. One of them must be `init`.
+    pub fn initrd_for(&self, board: Board, files: &[(&str, &[u8])]) -> Result<Vec<u8>, Error> {
+        let Manifest { modules, pci, measured, release, .. } = &self.manifest;
+        let more = match board {
+            Board::Micro => vec![],
+            Board::Pci => vec![(pci, "virtio_pci")],
+            Board::Measured => vec![(pci, "virtio_pci"), (measured, "dm_verity")],
+        };
+        let mut parts: Vec<_> = modules.iter().collect();
+        parts.retain(|part| board != Board::Measured || !part.name.contains("vsock"));
+        for (group, driver) in more {
+            let lacking =
+                || Error::MissingDriver { release: release.clone(), driver: driver.into() };
+            parts.extend(group.as_ref().ok_or_else(lacking)?);
+        }
+        let modules = parts.into_iter().map(|part| Ok((&part.name, self.read(part)?)));
         let modules = modules.collect::<Result<Vec<_>, Error>>()?;
         let pack = || {
             let mut initrd = Initrd::default();
             initrd.folder("dev")?;
             initrd.device("dev/console", CONSOLE)?;
-            initrd.file("init", 0o755, guest)?;
+            if board == Board::Measured {
+                // With no console, a program's start opens this instead.
+                initrd.device("dev/null", NULL)?;
+            }
+            files.iter().try_for_each(|(name, bytes)| initrd.file(name, 0o755, bytes))?;
             initrd.folder("modules")?;
             for (name, module) in &modules {
                 initrd.file(&format!("modules/{name}"), 0o644, module)?;
@@ -184,7 +232,7 @@ fn write_folder(
     release: String,
     vmlinux: &[u8],
     vmlinuz: &[u8],
-    modules: &[(String, Vec<u8>)],
+    modules: &modules::Chosen,
 ) -> io::Result<()> {
     let write = |name: &str, bytes: &[u8]| {
         let mut file = File::create_new(folder.join(name))?;
@@ -198,16 +246,21 @@ fn write_folder(
             digest: sha256(bytes),
         })
     };
-    let modules = modules
-        .iter()
-        .enumerate()
-        .map(|(place, (name, bytes))| write(&format!("{place:02}-{name}.ko"), bytes));
+    let mut places = 0..;
+    let mut write_all = |modules: &modules::Modules| {
+        let numbered = modules.iter().zip(&mut places);
+        let parts =
+            numbered.map(|((name, bytes), place)| write(&format!("{place:02}-{name}.ko"), bytes));
+        parts.collect::<io::Result<Vec<_>>>()
+    };
     let manifest = Manifest {
         version: VERSION,
         release,
         vmlinux: write("vmlinux", vmlinux)?,
         vmlinuz: write("vmlinuz", vmlinuz)?,
-        modules: modules.collect::<io::Result<_>>()?,
+        modules: write_all(&modules.always)?,
+        pci: modules.pci.as_ref().map(&mut write_all).transpose()?,
+        measured: modules.measured.as_ref().map(&mut write_all).transpose()?,
     };
     write(MANIFEST, &serde_json::to_vec_pretty(&manifest)?)?;
     fs::set_permissions(folder, Permissions::from_mode(0o755))?;

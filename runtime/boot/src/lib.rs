@@ -10,7 +10,9 @@ mod initrd;
 mod kernel;
 mod modules;
 mod package;
+mod verity;
 
 pub use disk::{write_disk, write_disk_once};
 pub use error::Error;
-pub use kernel::Kernel;
+pub use kernel::{Board, Kernel};
+pub use verity::Verity;

@@ -14,21 +14,41 @@ use crate::package::{self, Contents};
 const DRIVERS: [&str; 5] =
     ["virtio_mmio", "virtio_blk", "virtio_console", "vmw_vsock_virtio_transport", "squashfs"];
 
-/// Worth keeping on the first pass, which saves a second one on the usual kernels.
-pub(crate) fn is_likely(name: &str) -> bool {
-    ["virtio", "vsock", "squashfs"].iter().any(|part| name.contains(part))
+/// For a machine with a PCI bus.
+const PCI: [&str; 1] = ["virtio_pci"];
+/// For a measured one.
+const MEASURED: [&str; 1] = ["dm_verity"];
+/// The ways to a report, where the kernel has them. `sev_guest` asks for AES-GCM by name, and a
+/// guest has no `modprobe` to answer.
+const REPORTS: [&str; 7] =
+    ["aes_generic", "ghash_generic", "ctr", "gcm", "configfs", "sev_guest", "tdx_guest"];
+
+/// The names and decompressed contents of modules, in the order of loading.
+pub(crate) type Modules = Vec<(String, Vec<u8>)>;
+
+/// Each list follows the one before. The last two are `None` if the kernel lacks a driver.
+pub(crate) struct Chosen {
+    pub(crate) always: Modules,
+    pub(crate) pci: Option<Modules>,
+    pub(crate) measured: Option<Modules>,
 }
 
-/// The names and decompressed contents of the modules to load, in order.
-pub(crate) fn choose(
-    package: &Path,
-    release: &str,
-    contents: Contents,
-) -> Result<Vec<(String, Vec<u8>)>, Error> {
+/// Worth keeping on the first pass, which saves a second one on the usual kernels.
+pub(crate) fn is_likely(name: &str) -> bool {
+    let parts = ["virtio", "vsock", "squashfs", "dm_", "reed_solomon", "tsm", "gf128"];
+    parts.iter().any(|part| name.contains(part)) || REPORTS.contains(&name)
+}
+
+pub(crate) fn choose(package: &Path, release: &str, contents: Contents) -> Result<Chosen, Error> {
     let mut choice =
         Choice { package, release, contents, seen: BTreeSet::new(), order: Vec::new() };
     DRIVERS.iter().try_for_each(|driver| choice.add(driver))?;
-    Ok(choice.order)
+    let always = std::mem::take(&mut choice.order);
+    let pci = choice.if_present(PCI)?;
+    let reports = REPORTS.into_iter().filter(|name| choice.contents.listed.contains(*name));
+    let wanted: Vec<_> = MEASURED.into_iter().chain(reports).collect();
+    let measured = if pci.is_some() { choice.if_present(wanted)? } else { None };
+    Ok(Chosen { always, pci, measured })
 }
 
 struct Choice<'a> {
@@ -36,10 +56,20 @@ struct Choice<'a> {
     release: &'a str,
     contents: Contents,
     seen: BTreeSet<String>,
-    order: Vec<(String, Vec<u8>)>,
+    order: Modules,
 }
 
 impl Choice<'_> {
+    fn if_present(
+        &mut self,
+        drivers: impl IntoIterator<Item = &'static str>,
+    ) -> Result<Option<Modules>, Error> {
+        match drivers.into_iter().try_for_each(|driver| self.add(driver)) {
+            Err(Error::MissingDriver { .. }) => Ok(None),
+            added => added.map(|()| Some(std::mem::take(&mut self.order))),
+        }
+    }
+
     fn add(&mut self, name: &str) -> Result<(), Error> {
         if self.contents.built_in.contains(name) || !self.seen.insert(name.to_owned()) {
             return Ok(());

@@ -6,6 +6,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use lazaret_guest_protocol::channel::Channel;
+use lazaret_guest_protocol::machine::Sealed;
 use lazaret_guest_protocol::mux::{self, Stream};
 use lazaret_guest_protocol::{
     Failure, Purpose, Resource, Setup, Start, Step, VERSION, descriptors, frame,
@@ -15,7 +17,6 @@ use tokio::io::Interest;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
-use crate::channel::Channel;
 use crate::children::{self, Reaper};
 use crate::command::{Command, Trigger};
 use crate::failure::During;
@@ -32,6 +33,7 @@ pub(crate) struct Footing {
     pub(crate) counters: Option<Counters>,
     /// Under gVisor instead, where loopback is set up already.
     pub(crate) gvisor: Option<gvisor::Meter>,
+    pub(crate) sealed: Option<Sealed>,
 }
 
 /// What the guest's parts share.
@@ -43,6 +45,7 @@ pub(crate) struct Guest {
     pub(crate) inventory: Inventory,
     counters: Option<Counters>,
     gvisor: Option<gvisor::Meter>,
+    sealed: bool,
     trigger: Mutex<Option<Trigger>>,
     controls: mpsc::Sender<Stream>,
 }
@@ -69,9 +72,18 @@ pub(crate) fn live(
 
     let (controls, control_streams) = mpsc::channel(1);
     let (ports, counters, trigger) = (network.ports, footing.counters, Mutex::new(Some(trigger)));
-    let (reaper, gvisor) = (Reaper::default(), footing.gvisor);
-    let guest =
-        Arc::new(Guest { setup, ports, reaper, inventory, counters, gvisor, trigger, controls });
+    let (reaper, gvisor, sealed) = (Reaper::default(), footing.gvisor, footing.sealed.is_some());
+    let guest = Arc::new(Guest {
+        setup,
+        ports,
+        reaper,
+        inventory,
+        counters,
+        gvisor,
+        sealed,
+        trigger,
+        controls,
+    });
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let exiting = guest.reaper.watch(pid);
         let deaths = signal(SignalKind::child())?;
@@ -85,6 +97,11 @@ pub(crate) fn live(
 }
 
 fn prepare(setup: &Setup, footing: &Footing) -> Result<(Network, Inventory, Command), Failure> {
+    let asked = || Sealed { command: setup.command.clone(), folder: setup.folder.clone() };
+    if footing.sealed.as_ref().is_some_and(|measured| *measured != asked()) {
+        return Err(io::Error::other("it is not the measured one"))
+            .during(Step::Command, "run the command");
+    }
     if footing.gvisor.is_none() {
         crate::network::configure().during(Step::Network, "set up loopback")?;
     }
@@ -158,6 +175,9 @@ impl Guest {
         match frame::read(&mut stream).await? {
             Purpose::Control => return self.controls.send(stream).await.or(Ok(())),
             Purpose::Server => return tunnel::to_server(stream, self.ports.server).await,
+            Purpose::Exec | Purpose::Import if self.sealed => return Ok(()),
+            // A setup's result is what it changed.
+            Purpose::Export if self.sealed && !self.setup.writable_root => return Ok(()),
             Purpose::Exec => return exec::run(&self, stream).await,
             Purpose::Export => return export::run(&self.inventory, stream).await,
             Purpose::Import => return import::run(stream).await,

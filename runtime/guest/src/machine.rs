@@ -9,30 +9,35 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
-use lazaret_guest_protocol::launch::Cgroups;
-use lazaret_guest_protocol::machine::{AGENT, Greeting, IMAGE, Inner, KNOCK, VSOCK_PORT, Window};
+use lazaret_guest_protocol::launch::{Cgroups, Launched};
+use lazaret_guest_protocol::machine::{
+    AGENT, GATE, Greeting, IMAGE, Inner, KNOCK, SANDBOX, VSOCK_PORT, Window,
+};
 use lazaret_guest_protocol::{Failure, Step, descriptors, frame};
+use rustix::io::Errno;
 use rustix::mount::{self, MountFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::system::RebootCommand;
 use rustix::time::{ClockId, Timespec};
 
+use crate::driver;
 use crate::failure::During;
 use crate::init::{self, Footing};
-use crate::launch::{self, Side};
+use crate::launch::{self, Release, Side};
 use crate::meter::Counters;
 
 const PAUSE: Duration = Duration::from_millis(5);
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
-pub(crate) fn run(open_door: fn() -> io::Result<Door>) -> io::Result<()> {
+pub(crate) fn run(live: fn() -> io::Result<()>) -> io::Result<()> {
     if !rustix::process::getpid().is_init() {
         return Err(io::Error::other("this is not a machine's first process"));
     }
-    if let Err(error) = live(open_door) {
+    if let Err(error) = live() {
         // To exit would bury this under the kernel's report of a panic.
         eprintln!("lazaret-guest: {error}");
         std::thread::sleep(20 * PAUSE);
@@ -41,42 +46,88 @@ pub(crate) fn run(open_door: fn() -> io::Result<Door>) -> io::Result<()> {
     Ok(())
 }
 
-fn live(open_door: fn() -> io::Result<Door>) -> io::Result<()> {
+pub(crate) fn live(open_door: fn() -> io::Result<Door>) -> io::Result<()> {
     boot().map_err(|failure| io::Error::other(failure.detail))?;
     let mut door = open_door()?;
     let (channels, for_guest) = UnixStream::pair()?;
     let mut for_guest = Some(for_guest);
     loop {
-        let Ok((channel, greeting)) = door.next() else { continue };
+        let Ok((channel, mut greeting)) = door.next() else { continue };
         let woken = wake(&greeting);
-        let (Some(inner), Ok(())) = (&greeting.sandbox, &woken) else {
+        let (Some(inner), Ok(())) = (&mut greeting.sandbox, &woken) else {
             if frame::write_blocking(&channel, &woken).is_ok() && woken.is_ok() {
                 descriptors::send(&channels, &[channel.as_fd()])?;
             }
             continue;
         };
-        let counters = match furnish(inner) {
+        let counters = match furnish(inner, ["/dev/vda", "/dev/vdb"]) {
             Ok(counters) => Some(counters),
             Err(failure) => {
                 frame::write_blocking(&channel, &Err::<(), _>(failure))?;
                 continue;
             }
         };
-        let footing = Footing { channels: for_guest.take(), counters, gvisor: None };
+        let footing = Footing { channels: for_guest.take(), counters, ..Footing::default() };
         match launch::split(&inner.plan, 0)? {
             Side::Inside(root) => {
                 drop((door, channels));
                 return init::live(channel.into(), root, footing);
             }
-            Side::Outside(launched, release) => {
-                frame::write_blocking(&channel, &launched.failure.map_or(Ok(()), Err))?;
-                if let Some(release) = release {
-                    stop_with_the_guest();
-                    release.give()?;
-                }
-            }
+            Side::Outside(launched, release) => announce(&channel, launched, release)?,
         }
     }
+}
+
+/// A confidential VM has one channel in its life. The gate holds the port and the key, in a process
+/// of its own, so neither is ever in the memory that the sandbox is forked from.
+pub(crate) fn live_behind_gate() -> io::Result<()> {
+    let mut inner: Inner = frame::read_blocking(File::open(Path::new("/").join(SANDBOX))?)?;
+    let gate = File::open(Path::new("/").join(GATE))?;
+    boot().map_err(|failure| io::Error::other(failure.detail))?;
+    let door = Door::serial()?;
+    let port = loop {
+        if let Ok(port) = door.knocked() {
+            break port;
+        }
+    };
+    let (channel, theirs) = UnixStream::pair()?;
+    Command::new(format!("/proc/self/fd/{}", gate.as_raw_fd()))
+        .env("PATH", driver::PATH)
+        .stdin(OwnedFd::from(theirs))
+        .stdout(port)
+        .spawn()?;
+    drop(gate);
+
+    frame::read_blocking::<()>(&channel)?;
+    let furnished = furnish(&mut inner, ["/dev/dm-0", "/dev/dm-1"]);
+    frame::write_blocking(&channel, &furnished.as_ref().map(drop))?;
+    let greeting = frame::read_blocking(&channel)?;
+    match wake(&greeting).and(furnished) {
+        Err(failure) => frame::write_blocking(&channel, &Err::<(), _>(failure))?,
+        Ok(counters) => match launch::split(&inner.plan, 0)? {
+            Side::Inside(root) => {
+                let (counters, sealed) = (Some(counters), inner.sealed);
+                return init::live(
+                    channel.into(),
+                    root,
+                    Footing { counters, sealed, ..Footing::default() },
+                );
+            }
+            Side::Outside(launched, release) => announce(&channel, launched, release)?,
+        },
+    }
+    stop_with_the_guest();
+    loop {
+        std::thread::park();
+    }
+}
+
+fn announce(channel: impl Write, launched: Launched, release: Option<Release>) -> io::Result<()> {
+    frame::write_blocking(channel, &launched.failure.map_or(Ok(()), Err))?;
+    release.map_or(Ok(()), |release| {
+        stop_with_the_guest();
+        release.give()
+    })
 }
 
 /// Loads the drivers, and leaves the initial root, from which no sandbox can pivot.
@@ -85,7 +136,11 @@ fn boot() -> Result<(), Failure> {
     let mut modules: Vec<_> = modules.map(|entry| entry.path()).collect();
     modules.sort();
     for module in modules {
-        let load = |file| Ok(rustix::system::finit_module(file, c"", 0)?);
+        let load = |file| match rustix::system::finit_module(file, c"", 0) {
+            // Such as one TEE's driver in another.
+            Err(Errno::NODEV) => Ok(()),
+            loaded => Ok(loaded?),
+        };
         (File::open(&module).and_then(load).and_then(|()| fs::remove_file(&module)))
             .during(Step::Machine, format_args!("load {}", module.display()))?;
     }
@@ -97,6 +152,7 @@ fn boot() -> Result<(), Failure> {
         fs::create_dir("/usr")?;
         mount("dev", "/dev", "devtmpfs", MountFlags::empty())?;
         mount("proc", "/proc", "proc", MountFlags::empty())?;
+        mount("sys", "/sys", "sysfs", MountFlags::empty())?;
         mount("cgroup", "/cgroup", "cgroup2", MountFlags::empty())?;
         Ok::<_, io::Error>(rustix::thread::set_name(c"lazaret-guest")?)
     };
@@ -108,11 +164,15 @@ fn mount(source: &str, place: &str, kind: &str, flags: MountFlags) -> io::Result
     Ok(mount::mount(source, place, kind, flags, None)?)
 }
 
-/// Mounts the disks, and makes the sandbox's cgroup.
-fn furnish(Inner { plan, memory, processes }: &Inner) -> Result<Counters, Failure> {
-    for (disk, place) in [("/dev/vda", IMAGE), ("/dev/vdb", AGENT)] {
+/// Mounts the disks, brings up any devices, and makes the sandbox's cgroup.
+fn furnish(inner: &mut Inner, disks: [&str; 2]) -> Result<Counters, Failure> {
+    let Inner { plan, memory, processes, driver, .. } = inner;
+    for (disk, place) in disks.into_iter().zip([IMAGE, AGENT]) {
         mount(disk, place, "squashfs", MountFlags::RDONLY)
             .during(Step::Machine, format_args!("mount {disk}"))?;
+    }
+    if let Some(driver) = driver {
+        driver::load(driver, plan).during(Step::Machine, "load the GPU's driver")?;
     }
     let limit = || {
         let Cgroups::V2(cgroup) = &plan.cgroups else {
@@ -189,6 +249,16 @@ impl Door {
     }
 
     fn next(&mut self) -> io::Result<(File, Greeting)> {
+        let channel = self.knocked()?;
+        let greeting = frame::read_blocking(&channel)?;
+        if let Self::Serial(last) = self {
+            *last = 3 - *last;
+        }
+        Ok((channel, greeting))
+    }
+
+    /// The next channel, once its knock is answered.
+    fn knocked(&self) -> io::Result<File> {
         let mut channel = match self {
             Self::Vsock(socket) => {
                 File::from(rustix::net::accept_with(socket, SocketFlags::CLOEXEC)?)
@@ -208,11 +278,7 @@ impl Door {
         }
         channel.read_exact(&mut nonce)?;
         channel.write_all(&nonce)?;
-        let greeting = frame::read_blocking(&channel)?;
-        if let Self::Serial(last) = self {
-            *last = 3 - *last;
-        }
-        Ok((channel, greeting))
+        Ok(channel)
     }
 }
 

@@ -8,8 +8,6 @@
 //! hub that is killed (`warden`, `janitor`).
 
 #[cfg(target_os = "linux")]
-mod channel;
-#[cfg(target_os = "linux")]
 mod children;
 #[cfg(target_os = "linux")]
 mod command;
@@ -17,6 +15,8 @@ mod command;
 mod confine;
 #[cfg(target_os = "linux")]
 mod control;
+#[cfg(target_os = "linux")]
+mod driver;
 #[cfg(target_os = "linux")]
 mod exec;
 #[cfg(target_os = "linux")]
@@ -81,8 +81,9 @@ fn play(role: &str) -> Option<io::Result<()>> {
         protocol::launch::IN_GVISOR => gvisor::run(),
         protocol::launch::PROBE => io::copy(&mut io::stdin(), &mut io::stdout()).map(drop),
         protocol::gvisor::KEEPER => gvisor::keeper::run(),
-        protocol::machine::OVER_VSOCK => machine::run(machine::Door::vsock),
-        protocol::machine::OVER_SERIAL => machine::run(machine::Door::serial),
+        protocol::machine::OVER_VSOCK => machine::run(|| machine::live(machine::Door::vsock)),
+        protocol::machine::OVER_SERIAL => machine::run(|| machine::live(machine::Door::serial)),
+        protocol::machine::BEHIND_GATE => machine::run(machine::live_behind_gate),
         protocol::warden::WARDEN => warden::run(),
         protocol::warden::JANITOR => janitor::run(),
         _ => return None,

@@ -39,7 +39,7 @@ impl Sources {
     pub(crate) fn open(plan: &Plan) -> Result<Self, Failure> {
         let devices = DEVICES.iter().map(|name| detach(&Path::new("/dev").join(name), 0));
         let entries = plan.entries.iter().map(|entry| match &entry.content {
-            // No agent's mount can be there: this is a hypervisor's `/dev/kvm`.
+            // No agent's mount can be there: this is a hypervisor's device, or a GPU's.
             Content::Host { source, .. } if source.starts_with("/dev") && *source == entry.path => {
                 detach(source, 0).map(Some)
             }

@@ -14,7 +14,7 @@ use lazaret_guest_protocol::launch::{Cgroups, Entry, Identity, Plan};
 use lazaret_guest_protocol::warden::Job;
 use lazaret_guest_protocol::{AGENT_ID, Failure, Step, descriptors, frame};
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Gid, Pid, PidfdFlags, Signal, Uid, WaitOptions};
+use rustix::process::{Gid, Pid, PidfdFlags, Resource, Rlimit, Signal, Uid, WaitOptions};
 use rustix::thread::{self, UnshareFlags};
 
 use crate::failure::During;
@@ -69,6 +69,10 @@ fn start(job: Job, given: Vec<OwnedFd>) -> Result<Child, Failure> {
         let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
         if let Some(entries) = &job.shown {
             show_only(entries.clone())?;
+        }
+        if let Some(bytes) = job.pinned {
+            let limit = Rlimit { current: Some(bytes), maximum: Some(bytes) };
+            rustix::process::setrlimit(Resource::Memlock, limit)?;
         }
         if let Some((id, groups)) = &job.user {
             let groups: Vec<_> = groups.iter().copied().map(Gid::from_raw).collect();

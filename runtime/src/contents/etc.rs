@@ -10,7 +10,7 @@ use lazaret_guest_protocol::launch::{Content, Entry};
 use lazaret_guest_protocol::{AGENT_ID, CA_BUNDLE, HOSTNAME};
 use rustix::fs::{AtFlags, CWD, Timestamps};
 
-use crate::Spec;
+use crate::{Spec, Tier};
 
 /// Each name of a file counts, so hard links cannot make the copy larger than this.
 const LARGEST: u64 = 256 << 20;
@@ -36,6 +36,8 @@ pub(super) fn write(spec: &Spec, entries: &[Entry], own: &Path) -> io::Result<()
             fs::create_dir(folder)?;
         }
     }
+    // What is measured must be the same on every hub, so such a machine is sent its authority.
+    let measured = spec.tier == Tier::Confidential;
     let passwd = format!(
         "agent:x:{AGENT_ID}:{AGENT_ID}::/tmp:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"
     );
@@ -45,7 +47,7 @@ pub(super) fn write(spec: &Spec, entries: &[Entry], own: &Path) -> io::Result<()
         ("etc/hosts", &format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n")),
         ("etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n"),
         ("etc/resolv.conf", "nameserver 127.0.0.1\n"),
-        (CA_BUNDLE.trim_start_matches('/'), &spec.ca_certificate),
+        (CA_BUNDLE.trim_start_matches('/'), if measured { "" } else { &spec.ca_certificate }),
     ] {
         remove(&own.join(path))?;
         fs::write(own.join(path), text)?;
@@ -57,7 +59,7 @@ pub(super) fn write(spec: &Spec, entries: &[Entry], own: &Path) -> io::Result<()
     for entry in entries.iter().filter(|entry| entry.path.starts_with("/etc")) {
         make_place(entry, own)?;
     }
-    even_out(own, true)
+    even_out(own, true, measured)
 }
 
 /// Only an agent with no image has such entries, so the only links here are those made above.
@@ -101,13 +103,18 @@ fn copy(from: &Path, to: &Path, room: &mut u64) -> io::Result<()> {
 }
 
 /// Opens a tree to the agent whatever the hub's umask, and dates it to 1970, so that a disk made
-/// from it is the same each time. The agent's own files keep their times, which Python compares.
-fn even_out(path: &Path, dating_files: bool) -> io::Result<()> {
+/// from it is the same each time. The agent's own files keep their times, which Python compares,
+/// unless they are `measured`.
+fn even_out(path: &Path, dating_files: bool, measured: bool) -> io::Result<()> {
     let metadata = path.symlink_metadata()?;
     if metadata.is_dir() {
         for entry in fs::read_dir(path)? {
             let child = entry?.path();
-            even_out(&child, dating_files && !child.ends_with("own/agent"))?;
+            even_out(
+                &child,
+                dating_files && (measured || !child.ends_with("own/agent")),
+                measured,
+            )?;
         }
     } else if metadata.is_file() && !dating_files {
         return Ok(());

@@ -63,6 +63,8 @@ impl Contents {
             landlock,
             hypervisor: None,
             no_boundary: None,
+            gpus: Vec::new(),
+            attested: None,
         }
     }
 }

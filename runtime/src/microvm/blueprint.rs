@@ -6,21 +6,23 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest::{Context as Hasher, SHA256};
-use lazaret_boot::Kernel;
+use lazaret_boot::{Board, Kernel};
 use lazaret_guest_protocol::launch::{Cgroups, Content, Entry, Identity, Plan};
-use lazaret_guest_protocol::machine::{AGENT, IMAGE, Inner};
-use lazaret_guest_protocol::{AGENT_ID, frame};
+use lazaret_guest_protocol::machine::{self, AGENT, IMAGE, Inner, SENT_CA, Sealed};
+use lazaret_guest_protocol::{AGENT_ID, CA_BUNDLE, frame};
 
 use super::Driver;
 use crate::contents::Contents;
 use crate::error::Context;
-use crate::site::GUEST;
-use crate::{Error, Mode, Spec};
+use crate::site::{GATE, GUEST};
+use crate::{Error, Mode, Spec, Tier};
 
 const MIB: u64 = 1 << 20;
 /// What the guest's kernel needs besides the agent's limit, and a share of that for its tables.
 const KERNEL_MEMORY: u64 = 112 * MIB;
 const TABLES: u64 = 32;
+/// More for a GPU's driver, or for the firmware, the gate and a TEE's bounce buffers.
+const LARGE_MACHINE_MEMORY: u64 = 256 * MIB;
 
 /// No reboot, no search for hardware that a microVM lacks, and no pause to test ciphers. Every
 /// allocation is granted, so that it is the cgroup which ends a task, and names the limit.
@@ -33,7 +35,8 @@ const KERNEL_FIX: &str = "Prepare one from your distribution's kernel package, f
     apt-get download linux-image-VERSION-cloud-amd64\n  lazaret image kernel linux-image-*.deb";
 
 pub(super) struct Blueprint {
-    /// These files are the agent's own links, so replacing a kernel changes no loaded agent.
+    /// These files are the agent's own links, so replacing a kernel changes no loaded agent. A
+    /// measured machine's kernel is the compressed one.
     pub(super) kernel: PathBuf,
     pub(super) initrd: PathBuf,
     /// The image, and then what is the agent's own.
@@ -63,52 +66,50 @@ impl Blueprint {
         let image =
             spec.image.as_ref().ok_or_else(|| Error::invalid("it has no image", "Add one."))?;
 
-        let [vmlinux, initrd, root, own] =
-            ["vmlinux", "initrd", "image.disk", "own.disk"].map(|name| contents.folder.join(name));
+        let board = match (spec.tier, &spec.gpus) {
+            (Tier::Confidential, _) => Board::Measured,
+            (_, Some(_)) => Board::Pci,
+            (_, None) => Board::Micro,
+        };
+        let tree = image.tree.canonicalize().trying_to("make the machine's disks")?;
+        let inner = sandbox(spec, contents, tree);
+        let mut plan = Vec::new();
+        frame::append(&mut plan, &inner).trying_to("describe the machine's sandbox")?;
+        let files = [("init", GUEST), (machine::GATE, GATE), (machine::SANDBOX, &plan)];
+        let files = files.get(..if board == Board::Measured { 3 } else { 1 }).unwrap_or_default();
+        let packed =
+            kernel.initrd_for(board, files).map_err(|error| no_kernel(error.to_string()))?;
+
+        let [linux, initrd, root, own] =
+            ["linux", "initrd", "image.disk", "own.disk"].map(|name| contents.folder.join(name));
         let write = || {
             lazaret_boot::write_disk_once(&image.tree, &image.disk, 0).map_err(io::Error::other)?;
             share(&image.disk, &root)?;
-            share(&kernel.vmlinux(), &vmlinux)?;
-            lazaret_boot::write_disk(&contents.own(), &own).map_err(io::Error::other)?;
-            fs::write(&initrd, kernel.initrd(GUEST).map_err(io::Error::other)?)?;
-            fs::set_permissions(&initrd, Permissions::from_mode(0o644))?;
-            let kernel = (kernel.digest().to_owned(), stamp(&kernel.vmlinux())?);
-            io::Result::Ok((
-                image.tree.canonicalize()?,
-                [kernel, (image.digest.clone(), stamp(&image.disk)?)],
-            ))
-        };
-        let (tree, origins) = write().trying_to("make the machine's disks")?;
-
-        let mounted = [(tree, IMAGE), (contents.own(), AGENT)];
-        let entries = contents.entries.iter().cloned().map(|Entry { path, mut content }| {
-            if let Content::Host { source, .. } = &mut content
-                && let Some(inside) = mounted.iter().find_map(|(outside, inside)| {
-                    Some(Path::new(inside).join(source.strip_prefix(outside).ok()?))
-                })
-            {
-                *source = inside;
+            match board {
+                Board::Measured => publish(&linux, &kernel.vmlinuz().map_err(io::Error::other)?)?,
+                _ => share(&kernel.vmlinux(), &linux)?,
             }
-            Entry { path, content }
-        });
+            lazaret_boot::write_disk(&contents.own(), &own).map_err(io::Error::other)?;
+            publish(&initrd, &packed)?;
+            let kernel = (kernel.digest().to_owned(), stamp(&kernel.vmlinux())?);
+            io::Result::Ok([kernel, (image.digest.clone(), stamp(&image.disk)?)])
+        };
         let limits = spec.limits;
-        let plan = Plan {
-            identity: Identity::Fixed(AGENT_ID),
-            cgroups: Cgroups::V2("/cgroup/sandbox".into()),
-            entries: entries.collect(),
-            disk: limits.disk,
-            writable: spec.mode == Mode::Setup,
+        // A TEE's bounce buffers take 6% of its memory.
+        let more = match board {
+            Board::Micro => 0,
+            _ => LARGE_MACHINE_MEMORY + (limits.memory / 12).min(1024 * MIB),
         };
         Ok(Self {
-            origins,
-            kernel: vmlinux,
+            origins: write().trying_to("make the machine's disks")?,
+            kernel: linux,
             initrd,
             disks: [root, own],
-            memory: (limits.memory + limits.memory / TABLES + KERNEL_MEMORY)
+            memory: (limits.memory + limits.memory / TABLES + KERNEL_MEMORY + more)
                 .next_multiple_of(2 * MIB),
             cpus: limits.cpus.unwrap_or(1),
             io: limits.io,
-            inner: Inner { plan, memory: limits.memory, processes: limits.processes + 1 },
+            inner,
         })
     }
 
@@ -140,6 +141,45 @@ impl Blueprint {
         }
         Ok(hex::encode(hasher.finish()))
     }
+}
+
+/// The sandbox inside the machine, which finds the host's files on its disks.
+fn sandbox(spec: &Spec, contents: &Contents, image: PathBuf) -> Inner {
+    let mounted = [(image, IMAGE), (contents.own(), AGENT)];
+    let entries = contents.entries.iter().cloned().map(|Entry { path, mut content }| {
+        if let Content::Host { source, .. } = &mut content
+            && let Some(inside) = mounted.iter().find_map(|(outside, inside)| {
+                Some(Path::new(inside).join(source.strip_prefix(outside).ok()?))
+            })
+        {
+            *source = inside;
+        }
+        Entry { path, content }
+    });
+    let sealed = (spec.tier == Tier::Confidential)
+        .then(|| Sealed { command: spec.command.clone(), folder: spec.folder().into() });
+    let authority = sealed.as_ref().map(|_| Entry {
+        path: CA_BUNDLE.into(),
+        content: Content::Host { source: SENT_CA.into(), optional: false },
+    });
+    let plan = Plan {
+        identity: Identity::Fixed(AGENT_ID),
+        cgroups: Cgroups::V2("/cgroup/sandbox".into()),
+        entries: entries.chain(authority).collect(),
+        disk: spec.limits.disk,
+        writable: spec.mode == Mode::Setup,
+    };
+    let driver = spec.gpus.as_ref().map(|gpus| machine::Driver {
+        command: gpus.driver.clone(),
+        devices: gpus.devices.clone(),
+    });
+    Inner { plan, memory: spec.limits.memory, processes: spec.limits.processes + 1, driver, sealed }
+}
+
+/// Writes a file that another user can read, whatever the umask.
+pub(super) fn publish(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    fs::write(path, bytes)?;
+    fs::set_permissions(path, Permissions::from_mode(0o644))
 }
 
 /// Gives a file a second name, under which another user can read it but not change it.

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use lazaret_guest_protocol::machine::{Greeting, Inner, KNOCK, Window};
 use lazaret_guest_protocol::{Failure, frame};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use crate::outcome::printable;
@@ -37,11 +37,17 @@ pub(super) async fn greet(
     let time = SystemTime::UNIX_EPOCH.elapsed().map_err(io::Error::other)?;
     frame::write(channel, &Greeting { time, entropy: random()?, sandbox: sandbox.cloned() })
         .await?;
+    answer(channel).await
+}
+
+pub(super) async fn answer(
+    channel: &mut (impl AsyncRead + Unpin),
+) -> io::Result<Result<(), Failure>> {
     let answer: Result<(), Failure> = frame::read(channel).await?;
     Ok(answer.map_err(|failure| Failure { detail: printable(&failure.detail), ..failure }))
 }
 
-fn random<const N: usize>() -> io::Result<[u8; N]> {
+pub(super) fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     aws_lc_rs::rand::fill(&mut bytes).map_err(|_| io::Error::other("there is no randomness"))?;
     Ok(bytes)

@@ -1,11 +1,14 @@
 //! The `microvm` tier: a virtual machine with no network device and two read-only disks, inside
 //! which the agent runs as it would on the `process` tier. Firecracker or QEMU runs it.
+//!
+//! [`q35`] has the larger machine that GPUs and the `confidential` tier need.
 
 mod blueprint;
 mod filters;
 mod firecracker;
 mod greeting;
 mod memory;
+pub(crate) mod q35;
 mod qemu;
 mod qmp;
 
@@ -22,7 +25,7 @@ use crate::contents::Contents;
 use crate::error::Context;
 use crate::site::{Charge, Site};
 use crate::tier::{Launched, Launcher, Launching, Machine, Memory, Pending, Restorer};
-use crate::{ByteStream, Enforcement, Error, Facts, Hypervisor, Spec, Usage};
+use crate::{ByteStream, Enforcement, Error, Facts, Hypervisor, Spec, Tier, Usage};
 
 /// Long enough for a loaded host that emulates its processors. A failure is noticed sooner.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -76,8 +79,11 @@ struct Agent {
 
 pub(crate) fn launcher(site: Arc<Site>, spec: &Spec) -> Result<Arc<dyn Launcher>, Error> {
     if !cfg!(target_arch = "x86_64") {
-        let (cause, fix) = ("the `microvm` tier needs an x86-64 host", "Use `gvisor` on this one.");
-        return Err(Error::Blocked { cause: cause.into(), fix: fix.into() });
+        let cause = format!("the `{}` tier needs an x86-64 host", spec.tier);
+        return Err(Error::Blocked { cause, fix: "Use `gvisor` on this one.".into() });
+    }
+    if spec.tier == Tier::Confidential || spec.gpus.is_some() {
+        return q35::launcher(site, spec);
     }
     let driver: Box<dyn Driver> = match spec.microvm.hypervisor {
         Hypervisor::Firecracker => Box::new(firecracker::Firecracker::find(&spec.microvm, &site)?),
@@ -107,7 +113,7 @@ impl Launcher for Agent {
     }
 
     fn explain(&self, failure: &Failure) -> Error {
-        Error::Launch(format!("in its virtual machine, {}", failure.detail))
+        explain(failure)
     }
 
     fn patience(&self) -> Duration {
@@ -169,33 +175,43 @@ impl Vm {
         let mut channel = self.controls.dial().await?;
         match greeting::greet(&mut channel, sandbox).await.trying_to("greet the machine")? {
             Ok(()) => Ok(Box::new(channel)),
-            Err(failure) => Err(self.agent.explain(&failure)),
+            Err(failure) => Err(explain(&failure)),
         }
     }
 
-    /// Gives up on `work` when the hypervisor exits, with what it said as the reason.
     async fn watched<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        let exited = || async {
-            while !self.charge.has_exited() {
-                tokio::time::sleep(LOOK).await;
-            }
-        };
-        let failure = tokio::select! {
-            done = work => match done {
-                // A broken socket is more often the sign of an exit than its cause.
-                Err(error @ Error::Io { .. }) => {
-                    tokio::time::timeout(10 * LOOK, exited()).await.err().map(|_| error)
-                }
-                other => return other,
-            },
-            () = exited() => None,
-        };
-        let name = self.agent.driver.name();
-        let stopped = || {
-            Error::Launch(format!("{name} stopped\n{}", self.charge.last_words()).trim_end().into())
-        };
-        Err(failure.unwrap_or_else(stopped))
+        watched(&self.charge, self.agent.driver.name(), work).await
     }
+}
+
+fn explain(failure: &Failure) -> Error {
+    Error::Launch(format!("in its virtual machine, {}", failure.detail))
+}
+
+/// Gives up on `work` when the hypervisor exits, with what it said as the reason.
+async fn watched<T>(
+    charge: &Charge,
+    name: &str,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    let exited = || async {
+        while !charge.has_exited() {
+            tokio::time::sleep(LOOK).await;
+        }
+    };
+    let failure = tokio::select! {
+        done = work => match done {
+            // A broken socket is more often the sign of an exit than its cause.
+            Err(error @ Error::Io { .. }) => {
+                tokio::time::timeout(10 * LOOK, exited()).await.err().map(|_| error)
+            }
+            other => return other,
+        },
+        () = exited() => None,
+    };
+    let stopped =
+        || Error::Launch(format!("{name} stopped\n{}", charge.last_words()).trim_end().into());
+    Err(failure.unwrap_or_else(stopped))
 }
 
 impl Machine for Vm {

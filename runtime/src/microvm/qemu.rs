@@ -28,8 +28,10 @@ use crate::site::{Charge, Site, find_program};
 use crate::tier::Pending;
 use crate::{Error, Spec, contents};
 
-const INSTALL: &str = "Install QEMU 7.2 or later (qemu-system-x86), or name it under [microvm].";
-const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
+pub(super) const INSTALL: &str =
+    "Install QEMU 7.2 or later (qemu-system-x86), or name it under [microvm].";
+pub(super) const SANDBOX: &str =
+    "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 /// Is there if a saved machine waits for its next channel on its second port.
 const SECOND_PORT: &str = "second-port";
 const LOOK: Duration = Duration::from_millis(2);
@@ -53,21 +55,11 @@ impl Qemu {
     pub(super) fn find(spec: &Spec, site: &Site) -> Result<Self, Error> {
         let settings = &spec.microvm;
         let program = find_program("qemu-system-x86_64", settings.program.as_deref(), INSTALL)?;
-        let version = super::version_of(&program)?;
-        let name = format!("QEMU {}", version.split(' ').nth(3).unwrap_or("of an unknown version"));
+        let name = name_of(&program)?;
         let kvm = (!settings.emulation).then(super::check_kvm).transpose()?;
-        let only_roots = |kvm: &fs::Metadata| {
-            kvm.mode() & 0o6 != 0o6 && (kvm.gid() == 0 || kvm.mode() & 0o60 != 0o60)
-        };
-        if rustix::process::geteuid().is_root() && kvm.as_ref().is_some_and(only_roots) {
-            return Err(Error::Blocked {
-                cause: "only root may open /dev/kvm, and QEMU runs as another user".into(),
-                fix: "Give it to a group: chgrp kvm /dev/kvm && chmod 660 /dev/kvm".into(),
-            });
-        }
+        let kvm_group = kvm.as_ref().map(|kvm| group_for("/dev/kvm", kvm)).transpose()?.flatten();
         let mut shown = contents::for_program(&program, spec, site)?;
         shown.extend(kvm.as_ref().map(|_| show("/dev/kvm", Path::new("/dev/kvm"))));
-        let kvm_group = kvm.map(|kvm| kvm.gid()).filter(|group| *group != 0);
         Ok(Self {
             name,
             program,
@@ -319,11 +311,30 @@ async fn finish_migration(qmp: &mut Qmp) -> io::Result<()> {
     }
 }
 
-fn show(path: &str, source: &Path) -> Entry {
+/// Such as `QEMU 10.1.2`.
+pub(super) fn name_of(program: &Path) -> Result<String, Error> {
+    let version = super::version_of(program)?;
+    Ok(format!("QEMU {}", version.split(' ').nth(3).unwrap_or("of an unknown version")))
+}
+
+/// The group that QEMU must be in to open a device.
+pub(super) fn group_for(path: &str, device: &fs::Metadata) -> Result<Option<u32>, Error> {
+    let only_roots =
+        device.mode() & 0o6 != 0o6 && (device.gid() == 0 || device.mode() & 0o60 != 0o60);
+    if rustix::process::geteuid().is_root() && only_roots {
+        return Err(Error::Blocked {
+            cause: format!("only root may open {path}, and QEMU runs as another user"),
+            fix: format!("Give it to a group: chgrp kvm {path} && chmod 660 {path}"),
+        });
+    }
+    Ok(Some(device.gid()).filter(|group| *group != 0))
+}
+
+pub(super) fn show(path: &str, source: &Path) -> Entry {
     Entry { path: path.into(), content: Content::Host { source: source.into(), optional: false } }
 }
 
-fn watch(socket: Socket) -> io::Result<UnixStream> {
+pub(super) fn watch(socket: Socket) -> io::Result<UnixStream> {
     socket.set_nonblocking(true)?;
     UnixStream::from_std(socket)
 }

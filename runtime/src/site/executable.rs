@@ -14,6 +14,7 @@ use crate::Error;
 use crate::process::blocked;
 
 pub(crate) const GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
+pub(crate) const GATE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/gate"));
 const NAME: &str = "lazaret-guest";
 
 #[derive(Debug)]

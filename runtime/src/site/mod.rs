@@ -18,7 +18,7 @@ use lazaret_guest_protocol::launch::Identity;
 
 pub(crate) use self::cgroup::Cgroup;
 use self::executable::Executable;
-pub(crate) use self::executable::GUEST;
+pub(crate) use self::executable::{GATE, GUEST};
 use self::reaper::Reaper;
 pub(crate) use self::reaper::{Queue, reap};
 pub(crate) use self::usage::measure;

@@ -11,6 +11,7 @@ use crate::harness::*;
 #[test]
 fn the_suite_passes_for_an_ordinary_user() {
     if only_where(rig() != Rig::Firecracker, "tiers that need no root")
+        || only_where(rig() != Rig::Confidential, "programs that can be moved out of root's cache")
         || skip_unless(is_root(), "root")
     {
         return;

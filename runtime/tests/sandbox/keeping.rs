@@ -62,6 +62,9 @@ async fn counter_pool(hub: &Hub) -> Pool {
 
 #[tokio::test]
 async fn an_operators_command_is_confined_and_bounded_as_the_agents_is() {
+    if is_sealed() {
+        return;
+    }
     let hub = Hub::new();
     let mut spec = shell("touch /tmp/started");
     spec.limits.output = 1000;
@@ -87,6 +90,9 @@ async fn an_operators_command_is_confined_and_bounded_as_the_agents_is() {
 
 #[tokio::test]
 async fn files_are_copied_both_ways_and_only_into_the_workspace() {
+    if is_sealed() {
+        return;
+    }
     let hub = Hub::new();
     let mut spec = shell("true");
     spec.limits.disk = 4 << 20;
@@ -112,7 +118,7 @@ async fn files_are_copied_both_ways_and_only_into_the_workspace() {
 
 #[tokio::test]
 async fn files_survive_five_pauses_and_so_does_memory_where_the_tier_has_it() {
-    if lacks("python3") {
+    if is_sealed() || lacks("python3") {
         return;
     }
     let hub = Hub::new();
@@ -143,7 +149,7 @@ async fn files_survive_five_pauses_and_so_does_memory_where_the_tier_has_it() {
 
 #[tokio::test]
 async fn a_fork_and_its_original_go_their_own_ways() {
-    if lacks("python3") {
+    if is_sealed() || lacks("python3") {
         return;
     }
     let hub = Hub::new();

@@ -132,9 +132,10 @@ async fn what_cannot_work_is_refused_by_name() {
 #[tokio::test]
 async fn a_tier_that_is_missing_is_never_replaced() {
     let mut spec = command(&["true"]);
-    spec.tier = Tier::Confidential;
+    (spec.tier, spec.confidential) = (Tier::Confidential, None);
     let error = Hub::new().runtime.pool(spec, 1).await.unwrap_err();
-    assert!(matches!(error, Error::TierUnavailable(Tier::Confidential)), "{error}");
+    assert!(matches!(error, Error::Invalid { .. }), "{error}");
+    assert!(error.to_string().contains("`confidential` tier"), "{error}");
 }
 
 #[test]

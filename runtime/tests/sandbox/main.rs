@@ -8,6 +8,7 @@
 mod as_root;
 mod blocked;
 mod child;
+mod confidential;
 mod contract;
 mod egress;
 mod gvisor;

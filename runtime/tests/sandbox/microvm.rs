@@ -11,7 +11,7 @@ use crate::harness::*;
 
 #[track_caller]
 fn is_no_machine() -> bool {
-    only_where(rig().is_vm(), "virtual machines")
+    only_where(rig().tier() == lazaret_runtime::Tier::Microvm, "microVMs")
 }
 
 fn snapshots(hub: &Hub) -> Vec<PathBuf> {

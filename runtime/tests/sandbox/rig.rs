@@ -19,6 +19,7 @@ pub(crate) enum Rig {
     GvisorImage,
     Qemu,
     Firecracker,
+    Confidential,
 }
 
 pub(crate) fn rig() -> Rig {
@@ -29,6 +30,7 @@ pub(crate) fn rig() -> Rig {
         "gvisor-image" => Rig::GvisorImage,
         "qemu" => Rig::Qemu,
         "firecracker" => Rig::Firecracker,
+        "confidential" => Rig::Confidential,
         other => {
             panic!("LAZARET_TEST_TIER is {other:?}; interop-tests/tiers/suite lists the tiers")
         }
@@ -41,6 +43,7 @@ impl Rig {
             Self::Process | Self::Image => Tier::Process,
             Self::Gvisor | Self::GvisorImage => Tier::Gvisor,
             Self::Qemu | Self::Firecracker => Tier::Microvm,
+            Self::Confidential => Tier::Confidential,
         }
     }
 
@@ -59,7 +62,7 @@ impl Rig {
     }
 
     pub(crate) fn is_vm(self) -> bool {
-        self.tier() == Tier::Microvm
+        self.tier().is_vm()
     }
 
     /// Stretches a time that must be long enough for some work on the process tier.
@@ -68,7 +71,7 @@ impl Rig {
             Self::Process | Self::Image => 1,
             Self::Gvisor | Self::GvisorImage => 2,
             Self::Qemu => 4,
-            Self::Firecracker => 10,
+            Self::Firecracker | Self::Confidential => 10,
         };
         Duration::from_secs(seconds * factor)
     }
@@ -88,6 +91,7 @@ impl Rig {
                 (spec.microvm.hypervisor, spec.microvm.emulation) = (Hypervisor::Qemu, true)
             }
             Self::Firecracker => spec.microvm.seccomp = firecracker_has_a_filter(),
+            Self::Confidential => spec.confidential = Some(crate::confidential::settings()),
             _ => {}
         }
     }
@@ -107,6 +111,11 @@ pub(crate) fn only_where(applies: bool, what: &str) -> bool {
 #[track_caller]
 pub(crate) fn has_no_mounts() -> bool {
     only_where(!rig().has_image(), "`mounts`")
+}
+
+#[track_caller]
+pub(crate) fn is_sealed() -> bool {
+    only_where(rig() != Rig::Confidential, "entering, copying or saving a sandbox")
 }
 
 #[track_caller]

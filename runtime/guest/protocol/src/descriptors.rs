@@ -10,9 +10,9 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 
-const SPACE: usize = rustix::cmsg_space!(ScmRights(16));
+const SPACE: usize = rustix::cmsg_space!(ScmRights(30));
 
-/// Sends one byte, a space, with up to 16 descriptors.
+/// Sends one byte, a space, with up to 30 descriptors.
 pub fn send(socket: impl AsFd, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); SPACE];
     let mut control = SendAncillaryBuffer::new(&mut space);

@@ -36,7 +36,21 @@ pub fn write_blocking(mut to: impl Write, message: &impl Serialize) -> io::Resul
 
 /// Reads one frame and no byte beyond it. If this is cancelled, the stream is of no further use.
 pub async fn read<T: DeserializeOwned>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
-    let mut body = allocate(from.read_u32_le().await?, MAX_FRAME)?;
+    read_at_most(from, MAX_FRAME).await
+}
+
+/// Reads one of the frames that open a channel.
+pub async fn read_opening<T: DeserializeOwned>(
+    from: &mut (impl AsyncRead + Unpin),
+) -> io::Result<T> {
+    read_at_most(from, MAX_OPENING_FRAME).await
+}
+
+async fn read_at_most<T: DeserializeOwned>(
+    from: &mut (impl AsyncRead + Unpin),
+    most: usize,
+) -> io::Result<T> {
+    let mut body = allocate(from.read_u32_le().await?, most)?;
     from.read_exact(&mut body).await?;
     decode(&body)
 }

@@ -10,6 +10,8 @@
 //! Variants are encoded by position: add new ones at the end, and raise [`VERSION`].
 
 #[cfg(target_os = "linux")]
+pub mod channel;
+#[cfg(target_os = "linux")]
 pub mod descriptors;
 pub mod files;
 pub mod frame;

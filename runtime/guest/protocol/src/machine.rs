@@ -16,6 +16,19 @@ use crate::launch::Plan;
 pub const OVER_VSOCK: &str = "machine-vsock";
 /// The same on two virtio-serial ports, which take turns to be the channel.
 pub const OVER_SERIAL: &str = "machine-serial";
+/// The same in a confidential VM, where one port leads to [`GATE`] and no further.
+pub const BEHIND_GATE: &str = "machine-gate";
+/// In that VM's initial RAM disk, the program that attests. Its standard output is the port, and its
+/// standard input a socket on which:
+///
+/// 1. It sends `()` once the disks are verified, and hears a `Result<(), Failure>` of mounting them.
+/// 2. It sends a [`Greeting`] with no sandbox once the hub has proved itself.
+/// 3. It relays the channel, from the machine's answer to that greeting on.
+pub const GATE: &str = "gate";
+/// Beside it, one frame with the [`Inner`], which is thus measured.
+pub const SANDBOX: &str = "sandbox";
+/// Where the gate puts the agent's certificate authority, which differs from hub to hub.
+pub const SENT_CA: &str = "/sent-ca";
 /// Where the machine listens on vsock.
 pub const VSOCK_PORT: u32 = 1024;
 /// What a channel starts with.
@@ -45,6 +58,28 @@ pub struct Inner {
     pub memory: u64,
     /// Processes and threads, its guest among them.
     pub processes: u32,
+    /// How to bring up the devices that are passed through.
+    pub driver: Option<Driver>,
+    /// Set in a confidential VM.
+    pub sealed: Option<Sealed>,
+}
+
+/// A program of the image that the machine's root runs before there is a sandbox.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Driver {
+    /// It and its arguments.
+    pub command: Vec<String>,
+    /// Which of the names that it adds to `/dev` the sandbox gets. A `*` may end one.
+    pub devices: Vec<String>,
+}
+
+/// The one thing that a sandbox may run. It takes no other command, and copies no files.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sealed {
+    /// The program and its arguments.
+    pub command: Vec<String>,
+    /// Where it starts.
+    pub folder: String,
 }
 
 /// Finds a mark in bytes that are read one at a time.

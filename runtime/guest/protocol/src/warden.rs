@@ -30,6 +30,8 @@ pub struct Job {
     pub shown: Option<Vec<Entry>>,
     /// The user and group id to run it as, and its other groups.
     pub user: Option<(u32, Vec<u32>)>,
+    /// The bytes of memory that it may pin, as a device or a TEE needs.
+    pub pinned: Option<u64>,
 }
 
 /// What to remove.

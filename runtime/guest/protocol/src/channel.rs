@@ -12,10 +12,13 @@ use std::task::{Context, Poll, ready};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-pub(crate) struct Channel(AsyncFd<File>);
+/// One descriptor, read and written without blocking.
+#[derive(Debug)]
+pub struct Channel(AsyncFd<File>);
 
 impl Channel {
-    pub(crate) fn new(descriptor: OwnedFd) -> io::Result<Self> {
+    /// Must be called within a Tokio runtime.
+    pub fn new(descriptor: OwnedFd) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&descriptor, true)?;
         // SAFETY: a `File` keeps its one descriptor open for as long as it lives.
         Ok(Self(unsafe { AsyncFd::register(descriptor.into()) }?))

@@ -1,0 +1,84 @@
+//! The hub's side of the gate: nothing but a challenge is written before the evidence has passed.
+
+use std::io;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use lazaret_gate::tls::{self, Key};
+use lazaret_gate::{Challenge, Proof, Welcome, did_key};
+use lazaret_guest_protocol::frame;
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+
+use crate::error::Context;
+use crate::microvm::{explain, greeting};
+use crate::outcome::printable;
+use crate::{Attested, ByteStream, Claim, Error, Examiner, Reference};
+
+/// What every VM of one agent is held to.
+pub(super) struct Guard {
+    pub(super) examiner: Arc<dyn Examiner>,
+    pub(super) reference: Reference,
+    pub(super) simulated: bool,
+    pub(super) gpus: usize,
+    pub(super) ca_certificate: String,
+}
+
+impl Guard {
+    /// `key` is the one that the VM's launch named.
+    pub(super) async fn admit(
+        &self,
+        mut port: UnixStream,
+        sandbox: &str,
+        key: Arc<dyn Key>,
+    ) -> Result<(Box<dyn ByteStream>, Arc<Attested>), Error> {
+        let now = || SystemTime::UNIX_EPOCH.elapsed().map_err(io::Error::other);
+        let ask = async {
+            let challenge = Challenge {
+                hub: self.examiner.hub().into(),
+                nonce: hex::encode(greeting::random::<32>()?),
+                sandbox: sandbox.into(),
+                hub_key: key.public(),
+                time: now()?,
+            };
+            frame::write(&mut port, &challenge).await?;
+            let answer: Result<Proof, String> = frame::read_opening(&mut port).await?;
+            io::Result::Ok((challenge, answer))
+        };
+        let (Challenge { hub, nonce, sandbox, hub_key, .. }, answer) =
+            ask.await.trying_to("challenge the machine")?;
+        let proof = answer.map_err(|said| {
+            Error::Unattested(format!(
+                "it says that {}",
+                printable(&said.chars().take(1024).collect::<String>())
+            ))
+        })?;
+        let Self { reference, simulated, gpus, .. } = *self;
+        let (evidence, theirs) = (proof.evidence, proof.key);
+        let claim = Claim {
+            hub,
+            nonce,
+            sandbox,
+            key: did_key(&theirs),
+            evidence,
+            hub_key,
+            reference,
+            simulated,
+            gpus,
+        };
+        let attested = Attested::judge(&*self.examiner, claim).await?;
+
+        let (connector, name) = tls::connector(key, &theirs).trying_to("set up TLS")?;
+        let mut channel = connector.connect(name, port).await.map_err(|error| {
+            Error::Unattested(format!("it did not prove the key in its report ({error})"))
+        })?;
+        let welcome = async {
+            let (entropy, ca_certificate) = (greeting::random()?, self.ca_certificate.clone());
+            frame::write(&mut channel, &Welcome { time: now()?, entropy, ca_certificate }).await?;
+            channel.flush().await?;
+            greeting::answer(&mut channel).await
+        };
+        welcome.await.trying_to("greet the machine")?.map_err(|failure| explain(&failure))?;
+        Ok((Box::new(channel), attested))
+    }
+}
