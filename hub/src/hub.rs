@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use chrono::Utc;
 use lazaret_runtime::Runtime;
+use lazaret_vfio::{Host, Inventory};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
@@ -35,6 +36,7 @@ pub(crate) struct Hub {
     pub(crate) admission: Arc<Admission>,
     pub(crate) tasks: Arc<Tasks>,
     pub(crate) residents: Arc<Residents>,
+    pub(crate) gpus: Inventory,
     runtime: Mutex<Option<Runtime>>,
     _lock: Lock,
 }
@@ -69,6 +71,7 @@ impl Hub {
             admission,
             tasks,
             residents,
+            gpus: Inventory::new(Host::local()),
             runtime,
             _lock: lock,
         }))

@@ -81,12 +81,16 @@ impl From<sqlx::Error> for Refusal {
 impl From<lazaret_runtime::Error> for Refusal {
     fn from(error: lazaret_runtime::Error) -> Self {
         let kind = match error {
-            lazaret_runtime::Error::Invalid { .. } | lazaret_runtime::Error::TierUnavailable(_) => {
-                Kind::Usage
-            }
+            lazaret_runtime::Error::Invalid { .. } => Kind::Usage,
             _ => Kind::Failed,
         };
         kind.refuse(error.code(), error)
+    }
+}
+
+impl From<lazaret_vfio::Error> for Refusal {
+    fn from(error: lazaret_vfio::Error) -> Self {
+        Kind::Failed.refuse(error.code(), error)
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod card;
 mod egress;
+mod examiner;
 mod keys;
 mod observer;
 mod remote;
@@ -21,6 +22,7 @@ use tokio::sync::Semaphore;
 use url::Url;
 
 pub(crate) use egress::{Gateway, MOST_DENIALS};
+pub(crate) use examiner::GuestRecord;
 pub(crate) use observer::{Notice, Observer};
 use remote::Remote;
 pub(crate) use residents::{
@@ -29,6 +31,7 @@ pub(crate) use residents::{
 };
 pub(crate) use sandboxes::{Sandboxes, bound_to, bound_to_resident};
 pub(crate) use site::Site;
+pub(crate) use spec::for_building;
 pub(crate) use usage::Used;
 
 use crate::config::{AgentConfig, Config};
@@ -90,7 +93,9 @@ impl Agent {
 
     /// Whether the agent's own attestation rests on simulated hardware. It attests now if it must.
     pub(crate) async fn is_simulated(&self) -> Result<bool> {
-        let Backend::Remote(remote) = &self.backend else { return Ok(false) };
+        let Backend::Remote(remote) = &self.backend else {
+            return Ok(self.sandboxes().is_some_and(|sandboxes| sandboxes.simulated));
+        };
         let Some(sealing) = remote.link.sealing() else { return Ok(false) };
         Ok(sealing.agent.key().await?.0.simulated)
     }
@@ -106,6 +111,11 @@ impl Agent {
 
 impl<'a> Loader<'a> {
     pub(crate) fn new(hub: &'a Hub, config: &'a Config, serving: bool) -> Result<Self> {
+        let take_gpus = || hub.gpus.configure(&config.gpus.devices, config.gpus.rules());
+        tokio::task::block_in_place(take_gpus).map_err(|error| Refusal {
+            code: error.code().into(),
+            ..config.source.mistake(&["gpus", "devices"], error)
+        })?;
         Ok(Self { hub, config, client: outbound_client(config, &config.allow_private)?, serving })
     }
 
@@ -176,7 +186,7 @@ impl<'a> Loader<'a> {
 
 /// Reads a server's card in a sandbox that has no task, and so no egress.
 async fn interview(sandboxes: &Sandboxes, deadline: Duration) -> Result<Profile> {
-    let (sandbox, gateway) = sandboxes.take(Observer::Console).await?;
+    let (sandbox, gateway) = sandboxes.take(None, Observer::Console).await?;
     let server = Arc::new(sandbox.serve(gateway.egress())?);
     let link = Link::Sandbox(server.clone());
     let mut printed = Vec::new();

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use lazaret_broker::Broker;
-use lazaret_runtime::{Error, Facts, Pool, Sandbox, Saved};
+use lazaret_runtime::{Error, Facts, Pool, Sandbox, Saved, Tier};
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use super::egress::{Occupants, Rules};
-use super::{Gateway, Loader, Observer, Residents};
+use super::{Gateway, GuestRecord, Loader, Observer, Residents};
 use crate::config::{AgentConfig, Limits};
 use crate::log::{Event, Restored};
 use crate::refusal::{Kind, Refusal, Result};
@@ -18,6 +18,9 @@ use crate::secrets::Secrets;
 pub(crate) struct Sandboxes {
     pub(super) agent: String,
     pool: Pool,
+    pub(super) tier: Tier,
+    /// Whether its VMs attest on a simulated platform.
+    pub(super) simulated: bool,
     broker: Broker,
     secrets: Secrets,
     rules: Option<Rules>,
@@ -47,7 +50,12 @@ impl Sandboxes {
 
         let spec = super::spec::of(config, &broker, loader).await?;
         // A server takes far more memory than a command that has not started.
-        let usual_pool = if config.is_command() { 2 } else { 1 };
+        let usual_pool = match (config.gpus, config.is_command()) {
+            (Some(_), _) => 0,
+            (None, true) => 2,
+            (None, false) => 1,
+        };
+        let simulated = spec.confidential.as_ref().is_some_and(|tier| tier.simulated);
         let size = if loader.serving { config.pool.unwrap_or(usual_pool) } else { 0 };
         let pool = loader.hub.runtime().await?.pool(spec, size.into()).await?;
         let rules = loader.serving.then(|| Rules {
@@ -58,6 +66,8 @@ impl Sandboxes {
         Ok(Arc::new(Self {
             agent: name.into(),
             pool,
+            tier: config.tier,
+            simulated,
             broker,
             rules,
             secrets: loader.hub.secrets.clone(),
@@ -71,14 +81,29 @@ impl Sandboxes {
     }
 
     /// A fresh sandbox for one use, and the gateway that is to be its only way out.
-    pub(crate) async fn take(&self, observer: Observer) -> Result<(Sandbox, Arc<Gateway>)> {
-        let sandbox = self.fresh().await?;
+    pub(crate) async fn take(
+        &self,
+        partner: Option<&str>,
+        observer: Observer,
+    ) -> Result<(Sandbox, Arc<Gateway>)> {
+        let sandbox = self.fresh(partner).await?;
         let gateway = self.gateway(&sandbox.facts().id, observer, Occupants::default());
         Ok((sandbox, gateway))
     }
 
-    pub(super) async fn fresh(&self) -> Result<Sandbox> {
-        self.pool.take().await.map_err(Refusal::internal)
+    pub(super) async fn fresh(&self, partner: Option<&str>) -> Result<Sandbox> {
+        // The cause may name the host's files and devices, so it goes only to the operator.
+        self.pool.take_for(partner).await.map_err(|error| {
+            let (kind, message) = match &error {
+                Error::Unattested(_) => {
+                    (Kind::Failed, "its confidential VM did not prove what it runs")
+                }
+                Error::Gpus(_) => (Kind::Busy, "no GPU could be had for it; try again later"),
+                _ => return Refusal::internal(error),
+            };
+            tracing::error!(agent = self.agent, "{error}");
+            kind.refuse(error.code(), message)
+        })
     }
 
     pub(super) fn saves_memory(&self) -> bool {
@@ -86,9 +111,13 @@ impl Sandboxes {
     }
 
     /// A sandbox with as much of a save as still fits the agent.
-    pub(super) async fn restore(&self, saved: &Saved) -> Result<(Sandbox, Restored)> {
+    pub(super) async fn restore(
+        &self,
+        saved: &Saved,
+        partner: Option<&str>,
+    ) -> Result<(Sandbox, Restored)> {
         if !saved.has_memory() {
-            return Ok((self.pool.restore_files(saved).await?, Restored::Workspace));
+            return Ok((self.pool.restore_files_for(saved, partner).await?, Restored::Workspace));
         }
         if self.saves_memory() {
             match self.pool.restore(saved).await {
@@ -96,7 +125,7 @@ impl Sandboxes {
                 restored => return Ok((restored?, Restored::Memory)),
             }
         }
-        Ok((self.pool.restore_files(saved).await?, Restored::StaleMemory))
+        Ok((self.pool.restore_files_for(saved, partner).await?, Restored::StaleMemory))
     }
 
     pub(super) fn gateway(
@@ -143,6 +172,8 @@ pub(crate) fn bound_to_resident<'a>(
         code: &facts.code_digest,
         root: &facts.root,
         limits: facts.enforcement.to_string(),
+        appraisal: GuestRecord::entry_of(facts),
+        gpus: &facts.gpus,
         restored,
         forgotten,
     }

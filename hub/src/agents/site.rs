@@ -179,10 +179,17 @@ fn fingerprint(config: &Config, name: &str, image: Option<Digest>) -> u64 {
             let microvm = config.microvm();
             (format!("{microvm:?}"), vec![microvm.kernel, microvm.program, microvm.jailer])
         }
+        Some(Tier::Confidential) => {
+            let files = config.confidential().map(|tier| [tier.program, tier.firmware]);
+            let files = files.into_iter().flatten().chain([Some(config.kernel())]);
+            (format!("{:?}", config.source.table(&["confidential"])), files.collect())
+        }
         Some(Tier::Gvisor) => (format!("{:?}", config.gvisor()), vec![config.gvisor().program]),
         _ => Default::default(),
     };
     tier.hash(&mut hasher);
+    let gpus = agent.and_then(|agent| agent.gpus).map(|_| config.source.table(&["gpus"]));
+    format!("{gpus:?}").hash(&mut hasher);
     let files = agent.and_then(|agent| agent.files.as_ref());
     let setup_files = agent.and_then(|agent| agent.setup.as_ref()?.files.as_ref());
     let roots = config.ca_files.iter().chain(files).chain(setup_files);

@@ -1,11 +1,15 @@
 //! Turns an agent's table into what the runtime needs to make its sandboxes.
 
+use std::sync::Arc;
+
 use lazaret_broker::Broker;
-use lazaret_image::{Image, Settings, Tag};
-use lazaret_runtime::{CA_VARIABLES, Mode, Spec};
+use lazaret_image::{Image, Tag};
+use lazaret_runtime::{CA_VARIABLES, Mode, Spec, Tier};
+use lazaret_vfio::{Host, Inventory};
 
 use super::Loader;
-use crate::config::{AgentConfig, Setup};
+use super::examiner::GuestExaminer;
+use crate::config::{AgentConfig, Config, Setup};
 use crate::images::{self, Images, SetupRun};
 use crate::refusal::{Kind, Result};
 
@@ -14,16 +18,40 @@ use crate::refusal::{Kind, Result};
 const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"];
 
 pub(super) async fn of(config: &AgentConfig, broker: &Broker, loader: &Loader<'_>) -> Result<Spec> {
-    let hub = loader.config;
     let mut image = base_image(config, loader).await?;
-    let command = match &image {
-        Some(image) if config.command.is_empty() => command_of(image.settings(), config)?,
-        _ => config.command.clone(),
-    };
+    let command = command_of(image.as_ref(), config)?;
     if let Some((setup, base)) = config.setup.as_ref().zip(image.as_ref()) {
         image = Some(set_up(config, setup, base, loader).await?);
     }
-    let mut spec = shared(&command, config, image.as_ref(), loader);
+    let spec = own(&command, config, image, loader.config, &loader.hub.gpus)?;
+    Ok(behind(broker, spec, config, loader))
+}
+
+/// All that is measured of an agent's sandboxes, which takes none of the hub's keys or devices.
+pub(crate) async fn for_building(config: &AgentConfig, hub: &Config) -> Result<Spec> {
+    let images = Images::open(hub, None)?;
+    let mut image = match &config.image {
+        Some(source) => Some(images.get(source, Tag::Keep).await?),
+        None => None,
+    };
+    let command = command_of(image.as_ref(), config)?;
+    if let Some((setup, base)) = config.setup.as_ref().zip(image.as_ref()) {
+        image = Some(images.after_setup(config, setup, base).await?.ok_or_else(|| {
+            let message = "its `setup` has not run yet; `lazaret run` or `lazaret serve` runs it";
+            Kind::Usage.refuse("setup_pending", message)
+        })?);
+    }
+    own(&command, config, image, hub, &Inventory::new(Host::local()))
+}
+
+fn own(
+    command: &[String],
+    config: &AgentConfig,
+    image: Option<Image>,
+    hub: &Config,
+    gpus: &Inventory,
+) -> Result<Spec> {
+    let mut spec = shared(command, config, image.as_ref(), hub);
     if let Some(program) = spec.command.first_mut().filter(|program| program.starts_with("~/"))
         && image.is_none()
     {
@@ -40,8 +68,9 @@ pub(super) async fn of(config: &AgentConfig, broker: &Broker, loader: &Loader<'_
     spec.mounts = config.mounts.iter().map(|path| hub.resolve(path)).collect();
     spec.limits = config.limits.resolve();
     spec.snapshot = config.snapshot.unwrap_or(true);
+    spec.gpus = hub.gpus_of(config, gpus);
     images::make_disk(&spec, hub)?;
-    Ok(behind(broker, spec))
+    Ok(spec)
 }
 
 /// The agent's image before any setup. It is fetched if the cache lacks it.
@@ -50,7 +79,10 @@ pub(super) async fn base_image(config: &AgentConfig, loader: &Loader<'_>) -> Res
     Images::open(loader.config, Some(&loader.hub.secrets))?.get(source, Tag::Keep).await.map(Some)
 }
 
-fn command_of(image: &Settings, config: &AgentConfig) -> Result<Vec<String>> {
+fn command_of(image: Option<&Image>, config: &AgentConfig) -> Result<Vec<String>> {
+    let Some(image) = image.map(Image::settings).filter(|_| config.command.is_empty()) else {
+        return Ok(config.command.clone());
+    };
     let command = [&image.entrypoint[..], config.args.as_ref().unwrap_or(&image.cmd)].concat();
     if command.is_empty() {
         let message = "its image has no entrypoint and no command; add a `command`";
@@ -60,13 +92,8 @@ fn command_of(image: &Settings, config: &AgentConfig) -> Result<Vec<String>> {
 }
 
 /// What the agent and its setup have in common.
-fn shared(
-    command: &[String],
-    config: &AgentConfig,
-    image: Option<&Image>,
-    loader: &Loader<'_>,
-) -> Spec {
-    let (mut spec, hub) = (Spec::new(command), loader.config);
+fn shared(command: &[String], config: &AgentConfig, image: Option<&Image>, hub: &Config) -> Spec {
+    let mut spec = Spec::new(command);
     if let Some(image) = image {
         spec.image = Some(images::root(image));
         spec.workdir.clone_from(&image.settings().workdir);
@@ -80,12 +107,23 @@ fn shared(
     spec.tier = config.tier;
     spec.microvm = hub.microvm();
     spec.gvisor = hub.gvisor();
+    spec.confidential = hub.confidential().filter(|_| config.tier == Tier::Confidential);
     spec.files = config.files.as_ref().map(|path| hub.resolve(path));
     spec.hidden = hub.hidden();
     spec
 }
 
-fn behind(broker: &Broker, mut spec: Spec) -> Spec {
+/// Adds what is this hub's own.
+fn behind(broker: &Broker, mut spec: Spec, agent: &AgentConfig, loader: &Loader<'_>) -> Spec {
+    if let Some(tier) = &mut spec.confidential {
+        tier.examiner = Some(Arc::new(GuestExaminer {
+            agent: agent.name.clone(),
+            rules: loader.config.platform_rules(),
+            keys: loader.hub.keys.clone(),
+            store: loader.hub.store.clone(),
+            appraiser: loader.hub.appraiser.clone(),
+        }));
+    }
     spec.env.extend(broker.environment());
     spec.ca_certificate = broker.ca_certificate().into();
     spec.egress_ports = broker.ports();
@@ -101,12 +139,12 @@ async fn set_up(
     let (name, Loader { hub, config, client, .. }) = (agent.name.as_str(), loader);
     let broker = Broker::new(name, setup.egress.clone(), setup.secrets.clone(), client.clone())
         .map_err(|error| Kind::Usage.refuse("invalid_config", format!("its setup: {error}")))?;
-    let mut spec = shared(&setup.command, agent, Some(base), loader);
+    let mut spec = shared(&setup.command, agent, Some(base), config);
     spec.mode = Mode::Setup;
     spec.env.extend(setup.env.clone());
     spec.files = setup.files.as_ref().map(|path| config.resolve(path)).or(spec.files);
     spec.limits = setup.limits(&agent.limits);
     spec.snapshot = false;
-    let spec = behind(&broker, spec);
+    let spec = behind(&broker, spec, agent, loader);
     SetupRun { hub, config, name, agent, setup, base, broker }.image(spec).await
 }

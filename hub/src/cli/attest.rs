@@ -46,11 +46,14 @@ pub(super) enum Attest {
         #[arg(long, value_name = "TIME", value_parser = time)]
         at: Option<DateTime<Utc>>,
     },
+    /// Check the evidence of the confidential VM that ran a task, offline
+    Guest(super::guest::Check),
 }
 
 impl Attest {
     pub(super) fn run(self, output: Output) -> Result<()> {
         match self {
+            Self::Guest(check) => check.run(output),
             Self::Collect { platform, report_data, collateral } => {
                 let attester = Attester::new(platform, &collateral)?;
                 let evidence = match (platform.has_gpus(), report_data) {
@@ -118,7 +121,7 @@ pub(super) fn read_policy(path: &Path) -> Result<Policy> {
     }
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
+pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)
         .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
@@ -138,7 +141,7 @@ fn report_data(text: &str) -> Result<[u8; 64], &'static str> {
     hex::FromHex::from_hex(text).map_err(|_| "expected 128 hex digits")
 }
 
-fn time(text: &str) -> Result<DateTime<Utc>, &'static str> {
+pub(super) fn time(text: &str) -> Result<DateTime<Utc>, &'static str> {
     let midnight = |date: NaiveDate| date.and_time(NaiveTime::MIN).and_utc();
     // Shorter numbers are more likely a year or a date without its hyphens.
     let seconds = || DateTime::from_timestamp(text.parse().ok().filter(|_| text.len() >= 9)?, 0);

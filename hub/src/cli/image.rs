@@ -40,6 +40,8 @@ pub(super) enum Image {
     List(ConfigFile),
     /// Remove the images that no agent names and no hub is using
     Prune(ConfigFile),
+    /// Build an agent's measured guest, and print the policy that accepts it
+    Build(super::guest::Build),
     /// Prepare the kernel for microVMs from a distribution's package
     Kernel {
         /// A Debian linux-image package
@@ -70,6 +72,7 @@ impl Image {
             }
             Self::List(hub) => list(&Config::load(&hub.config)?, output).await,
             Self::Prune(hub) => prune(&Config::load(&hub.config)?, output).await,
+            Self::Build(build) => build.run(output).await,
             Self::Kernel { package, into, hub } => kernel(package, into, &hub, output),
         }
     }

@@ -8,6 +8,8 @@ mod credential;
 mod demo;
 mod discover;
 mod doctor;
+mod gpu;
+mod guest;
 mod image;
 mod key;
 mod log;
@@ -60,9 +62,12 @@ enum Command {
     Run(operate::Run),
     /// Try each tier for real, and say how to fix what fails
     Doctor(doctor::Doctor),
-    /// Pull, load, list and prune images, and prepare the kernel for microVMs
+    /// Pull, load, list and prune images, prepare the kernel for VMs, and build measured guests
     #[command(subcommand)]
     Image(image::Image),
+    /// List the GPUs that are passed through, and lift a quarantine
+    #[command(subcommand)]
+    Gpu(gpu::Gpu),
     /// List, enter, pause, fork, roll back and archive sandboxes
     #[command(subcommand)]
     Sandbox(sandbox::Sandbox),
@@ -140,6 +145,7 @@ async fn run(command: Command, output: Output) -> Result<()> {
         Command::Run(command) => command.run(output).await,
         Command::Doctor(command) => command.run(output).await,
         Command::Image(command) => command.run(output).await,
+        Command::Gpu(command) => command.run(output),
         Command::Sandbox(command) => command.run(output).await,
         Command::Id(command) => command.run(output),
         Command::Partner(command) => command.run(output).await,

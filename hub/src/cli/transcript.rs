@@ -9,7 +9,7 @@ use clap::Args;
 
 use super::output::{self, Output, note};
 use crate::refusal::{Kind, Refusal, Result};
-use crate::tasks::{PROVENANCE_EXTENSION, STDOUT};
+use crate::tasks::{GUEST_KEY, PROVENANCE_EXTENSION, STDOUT};
 use crate::text;
 
 #[derive(Debug, Args)]
@@ -101,7 +101,12 @@ impl<'a> Transcript<'a> {
                 self.task = Some(task);
             }
             (StreamResponse::Message(message), _) => self.reply = Some(message),
-            (StreamResponse::StatusUpdate(update), Some(task)) => task.status = update.status,
+            (StreamResponse::StatusUpdate(update), Some(task)) => {
+                task.status = update.status;
+                if let Some(proved) = update.metadata.and_then(|mut all| all.remove(GUEST_KEY)) {
+                    task.metadata.get_or_insert_default().insert(GUEST_KEY.into(), proved);
+                }
+            }
             (StreamResponse::ArtifactUpdate(update), Some(task)) => {
                 let (chunk, append) = (update.artifact, update.append == Some(true));
                 let artifacts = task.artifacts.get_or_insert_default();
@@ -153,6 +158,10 @@ impl<'a> Transcript<'a> {
         }
         if self.mid_line && std::io::stdout().is_terminal() {
             output::raw(b"\n")?;
+        }
+        let proved = task.as_ref().and_then(|task| task.metadata.as_ref()?.get(GUEST_KEY));
+        if proved.is_some_and(|proved| proved.get("simulated") == Some(&true.into())) {
+            note("its confidential VM was simulated, and protected nothing");
         }
         match (&task, &reply) {
             (None, None) => {

@@ -42,6 +42,8 @@ pub(crate) struct AgentConfig {
     pub(crate) mounts: Vec<PathBuf>,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) tier: Tier,
+    pub(crate) gpus: Option<u8>,
+    pub(crate) driver: Option<super::gpus::Driver>,
     pub(crate) egress: Vec<Rule>,
     pub(crate) secrets: BTreeMap<String, SecretBinding>,
     pub(crate) prestart: bool,
@@ -92,6 +94,8 @@ const SANDBOX_ONLY: &[&str] = &[
     "mounts",
     "env",
     "tier",
+    "gpus",
+    "driver",
     "egress",
     "secrets",
     "prestart",
@@ -207,6 +211,8 @@ impl AgentConfig {
             (self.must_attest.is_some() && self.endpoint.is_some(), "endpoint", "an agent that must attest takes sealed calls at its `url`; leave this out".into()),
             (self.is_command() && shared, "sandbox_per", "a command gets a new sandbox for each task; only `protocol = \"a2a\"` can keep one".into()),
             (self.limits.resolve().output > LARGEST_OUTPUT, "limits.output", "it can be 128MiB at most".into()),
+            (self.snapshot == Some(true) && self.tier == Tier::Confidential, "snapshot", "a confidential VM cannot be restored from a snapshot: the host cannot read its memory, and each must attest for itself".into()),
+            (self.snapshot == Some(true) && self.gpus.is_some(), "snapshot", "a snapshot cannot hold a GPU's state".into()),
             (self.public && self.attestation.is_some(), "public", "a public agent cannot demand attestation, which needs a DID".into()),
         ];
         rules.into_iter().find(|(broken, ..)| *broken).map(|(_, key, message)| (key, message))

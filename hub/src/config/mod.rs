@@ -1,6 +1,8 @@
 //! `lazaret.toml`. It is strict: nothing unknown or doubtful is passed over.
 
 mod agent;
+mod confidential;
+mod gpus;
 mod images;
 mod limits;
 mod provider;
@@ -23,6 +25,7 @@ use serde::Deserialize;
 use url::{Host, Url};
 
 pub(crate) use agent::{AgentConfig, SandboxPer};
+pub(crate) use confidential::PlatformRules;
 pub(crate) use images::{ImageSource, Setup, local_image};
 pub(crate) use limits::Limits;
 pub(crate) use provider::ProviderConfig;
@@ -69,6 +72,8 @@ pub(crate) struct Config {
     pub(crate) verifiers: BTreeMap<String, VerifierConfig>,
     microvm: tiers::MicrovmConfig,
     gvisor: tiers::GvisorConfig,
+    confidential: Option<confidential::ConfidentialConfig>,
+    pub(crate) gpus: gpus::GpusConfig,
     registries: BTreeMap<String, images::RegistryConfig>,
     images: images::ImageBounds,
     #[serde(skip)]
@@ -118,6 +123,8 @@ impl Default for Config {
             verifiers: BTreeMap::new(),
             microvm: Default::default(),
             gvisor: Default::default(),
+            confidential: None,
+            gpus: Default::default(),
             registries: BTreeMap::new(),
             images: Default::default(),
             source: Source::default(),
@@ -190,6 +197,8 @@ impl Config {
         config.check_tiers()?;
         config.check_registries()?;
         config.agents.iter().try_for_each(|(name, agent)| agent.check(name, &config))?;
+        config.check_confidential()?;
+        config.check_gpus()?;
         config.providers.iter().try_for_each(|(name, provider)| provider.check(name, &config))?;
         Ok(config)
     }

@@ -57,7 +57,11 @@ impl Config {
         self.resolve(Path::new(".lazaret"))
     }
 
-    fn program(&self, written: &Option<PathBuf>) -> Option<PathBuf> {
+    pub(super) fn microvm_qemu(&self) -> Option<PathBuf> {
+        self.program(&self.microvm.qemu)
+    }
+
+    pub(super) fn program(&self, written: &Option<PathBuf>) -> Option<PathBuf> {
         written.as_ref().map(|path| self.resolve(path))
     }
 

@@ -9,7 +9,7 @@ mod setup;
 use std::fmt::Display;
 
 use lazaret_image::{Access, Cache, Error, Image, Local, Login, Reference, Tag};
-use lazaret_runtime::{Spec, Tier};
+use lazaret_runtime::Spec;
 use zeroize::Zeroizing;
 
 use progress::Bar;
@@ -56,6 +56,17 @@ impl<'a> Images<'a> {
             ImageSource::Registry(reference) => self.pull(reference, tag).await,
             ImageSource::Path(path) => Ok(self.load(&self.config.local_image(path)).await?.0),
         }
+    }
+
+    /// What an agent's setup has made of its image, if it has run.
+    pub(crate) async fn after_setup(
+        &self,
+        agent: &crate::config::AgentConfig,
+        setup: &crate::config::Setup,
+        base: &Image,
+    ) -> Result<Option<Image>> {
+        let name = || recipe::name(self.config, agent, setup, base.digest());
+        Ok(self.cache.draft(&tokio::task::block_in_place(name)?).await?.kept()?)
     }
 
     pub(crate) async fn load(&self, local: &Local) -> Result<(Image, Vec<Reference>)> {
@@ -142,7 +153,7 @@ pub(crate) fn root(image: &Image) -> lazaret_runtime::Root {
 
 /// Makes the disk that a microVM needs. The runtime would too, but knows no `images.keep_free`.
 pub(crate) fn make_disk(spec: &Spec, config: &Config) -> Result<()> {
-    let Some(root) = spec.image.as_ref().filter(|_| spec.tier == Tier::Microvm) else {
+    let Some(root) = spec.image.as_ref().filter(|_| spec.tier.is_vm()) else {
         return Ok(());
     };
     let keep_free = config.image_bounds().keep_free;

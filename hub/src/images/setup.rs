@@ -82,7 +82,8 @@ impl SetupRun<'_> {
         let started = event("started", None).entry()?;
         let (parent, store) = (started.hash(), &self.hub.store);
         store.log(started).await?;
-        store.log(bound_to(sandbox.facts()).entry_for(None, Some(parent), false)?).await?;
+        let simulated = sandbox.facts().attested.as_ref().is_some_and(|vm| vm.claim.simulated);
+        store.log(bound_to(sandbox.facts()).entry_for(None, Some(parent), simulated)?).await?;
 
         let made = self.run(sandbox, parent, &draft, copy).await;
         let ended = event(if made.is_ok() { "finished" } else { "failed" }, made.as_ref().ok());

@@ -123,6 +123,21 @@ pub(crate) enum Event<'a> {
         #[serde(skip_serializing_if = "Option::is_none")]
         trusting: Option<&'a str>,
     },
+    /// A confidential VM's evidence.
+    GuestAppraisal {
+        agent: &'a str,
+        sandbox: &'a str,
+        verdict: &'a str,
+        reasons: &'a [&'a str],
+        policy: String,
+        evidence: Hash,
+        key: &'a str,
+        platform: &'a str,
+        measurement: Option<String>,
+        /// What the hub expected, as an entry of a policy's `measurements`.
+        reference: serde_json::Value,
+        gpus: usize,
+    },
     Admission {
         agent: &'a str,
         caller: &'a Caller,
@@ -149,6 +164,11 @@ pub(crate) enum Event<'a> {
         code: &'a str,
         root: &'a str,
         limits: String,
+        /// The appraisal of a confidential VM.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        appraisal: Option<Hash>,
+        #[serde(skip_serializing_if = "<[_]>::is_empty")]
+        gpus: &'a [String],
         #[serde(skip_serializing_if = "Option::is_none")]
         restored: Option<Restored>,
         /// The agent no longer knew the task, and is given its message as a new one.

@@ -45,11 +45,11 @@ pub(super) async fn run(
 ) -> Result<Ending> {
     let agent = admitted.agent();
     let _turn = agent.turns.acquire().await.map_err(Refusal::internal)?;
-    let (sandbox, gateway) = sandboxes.take(observer).await?;
+    let (sandbox, gateway) = sandboxes.take(admitted.partner(), observer).await?;
     let (facts, task) = (sandbox.facts(), &progress.trail.task);
     let _enrolled = sandboxes.residents.enrol(facts, &agent.name, task, admitted.partner());
     let killed = _enrolled.killed.clone();
-    progress.start_working(&bound_to(facts)).await?;
+    progress.start_working(&bound_to(facts), Some(facts)).await?;
 
     let _presence = gateway.enter(&progress.trail);
     let (since, run) = (Instant::now(), sandbox.run(input(message)?, gateway.egress()));

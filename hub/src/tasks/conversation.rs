@@ -70,7 +70,7 @@ impl Conversation<'_> {
                     let mut opened = Line::open(self.tenant, self.progress, observer).await?;
                     let running = self.turn(&mut opened).await?;
                     opened.work().await?;
-                    self.progress.start_working(&opened.event(false)?).await?;
+                    self.progress.start_working(&opened.event(false)?, opened.facts()).await?;
                     let line = line.insert(opened);
                     let exchange = self.begin(line, *first, None, running).await?;
                     (line, exchange)

@@ -115,6 +115,11 @@ impl Line {
         self.reach.as_ref().ok_or_else(|| Refusal::internal("a task's line is not open"))
     }
 
+    /// Those of the sandbox that it leads to.
+    pub(super) fn facts(&self) -> Option<&lazaret_runtime::Facts> {
+        Some(&self.reach.as_ref()?.machine.as_ref()?.facts)
+    }
+
     /// The log entry that says where the task goes.
     pub(super) fn event(&self, forgotten: bool) -> Result<Event<'_>> {
         let (Reach { peer, machine, sealed, .. }, config) =

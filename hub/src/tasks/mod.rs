@@ -41,6 +41,8 @@ use crate::store::{Arrival, Scope, Store};
 
 /// The metadata key under which a task names its place in the log.
 pub(crate) const PROVENANCE_EXTENSION: &str = "urn:lazaret:provenance:v1";
+/// Where a task's metadata has what its confidential VM proved.
+pub(crate) const GUEST_KEY: &str = "urn:lazaret:guest:v1";
 
 /// The hub holds up to three copies of what this counts.
 const MESSAGE_MEMORY: usize = 256 << 20;

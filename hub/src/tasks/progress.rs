@@ -10,8 +10,10 @@ use a2a::{
 };
 use chrono::{SubsecRound, Utc};
 use lazaret_provenance::{Entry, Salt};
+use lazaret_runtime::Facts;
 use serde_json::Value;
 
+use super::GUEST_KEY;
 use super::ending::{Ending, Form};
 use super::feed::{Feed, Item, Opening, is_waiting};
 use super::revival::Waiting;
@@ -102,9 +104,20 @@ impl Progress {
         }
     }
 
-    pub(super) async fn start_working(&mut self, cause: &Event<'_>) -> Result<()> {
+    /// What a confidential VM has proved goes in the task's metadata, and in this event's.
+    pub(super) async fn start_working(
+        &mut self,
+        cause: &Event<'_>,
+        sandbox: Option<&Facts>,
+    ) -> Result<()> {
         let entries = vec![self.trail.entry(cause)?];
-        let change = self.change(status(TaskState::Working, None), None, None, entries)?;
+        let proved = sandbox.and_then(|facts| facts.attested.as_ref());
+        let metadata: Metadata =
+            proved.map(|vm| [(GUEST_KEY.into(), vm.verdict.record.clone())].into());
+        if let Some(more) = metadata.clone() {
+            self.feed.publish(None, |task| task.metadata.get_or_insert_default().extend(more));
+        }
+        let change = self.change(status(TaskState::Working, None), metadata, None, entries)?;
         self.commit(change, None).await
     }
 

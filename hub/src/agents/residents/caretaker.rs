@@ -139,7 +139,7 @@ impl Resident {
             let last = wanted.then_some(record.used).max(state.visited).filter(|_| !state.evicted);
             let at = last.map_or(now, |last| after(last, limits.idle()));
             Some(if record.kept { pause(at, By::Idle) } else { (at, Chore::Discard) })
-        } else if matches!(self.observer, Observer::Author(_)) {
+        } else if matches!(self.observer, Observer::Author(_)) || record.is_sealed() {
             None
         } else if record.saves_memory {
             Some(pause(after(record.used, limits.suspend()), By::Waiting))
@@ -179,7 +179,8 @@ impl Held {
     pub(super) async fn settle(&self) {
         let is_due = {
             let state = self.state();
-            !state.settled && !state.record.saves_memory && state.running().is_some()
+            let saves_files = !state.record.saves_memory && !state.record.is_sealed();
+            !state.settled && saves_files && state.running().is_some()
         };
         // An author's task ends with its one turn.
         if is_due

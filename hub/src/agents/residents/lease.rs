@@ -105,7 +105,7 @@ impl Residents {
                     break room;
                 }
             };
-            let sandbox = source.fresh().await?;
+            let sandbox = source.fresh(owner.partner.as_deref()).await?;
             let mut index = self.index();
             // Another task of the same home may have been quicker.
             if let Some(lease) = join(&mut index) {

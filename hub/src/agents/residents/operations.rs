@@ -4,11 +4,11 @@
 use std::sync::Arc;
 
 use chrono::Utc;
-use lazaret_runtime::{Change, Manifest, Outcome, Sandbox};
+use lazaret_runtime::{Change, Manifest, Outcome, Sandbox, Tier};
 
 use super::record::Record;
 use super::resident::{Held, Resident};
-use super::saving::{Taken, not_running, patiently};
+use super::saving::{Taken, not_running, patiently, sealed};
 use super::visits::Visitor;
 use super::{Condition, Done, Listed, Residents, Room, in_time, unknown, whole};
 use crate::agents::{Observer, Sandboxes};
@@ -27,6 +27,9 @@ impl Residents {
         operation: impl FnOnce(Held) -> F + Send + 'static,
     ) -> Result<T> {
         let resident = self.find(name)?;
+        if resident.is_sealed() {
+            return Err(sealed());
+        }
         whole(async move {
             let held = resident.hold().await;
             if resident.state().gone {
@@ -39,8 +42,11 @@ impl Residents {
     }
 
     pub(crate) async fn spawn(self: Arc<Self>, source: Arc<Sandboxes>) -> Result<Done> {
+        if source.tier == Tier::Confidential {
+            return Err(sealed());
+        }
         let room = in_time(&source, self.room(&source, None)).await?;
-        let sandbox = source.fresh().await?;
+        let sandbox = source.fresh(None).await?;
         let resident = self.unowned(&source, &sandbox);
         resident.log(Operation::Spawn).await?;
         self.start(&resident, &source, sandbox, None, room).map(Done::of)
@@ -126,7 +132,11 @@ impl Residents {
         checkpoint: Option<u32>,
     ) -> Result<Done> {
         // The fork's place must not be made by evicting what it copies.
-        let visitor = Visitor::of(self.find(name)?, false);
+        let original = self.find(name)?;
+        if original.is_sealed() {
+            return Err(sealed());
+        }
+        let visitor = Visitor::of(original, false);
         let room = in_time(&source, self.room(&source, None)).await?;
         self.operate(name, async move |held| {
             drop(visitor);

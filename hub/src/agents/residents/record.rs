@@ -81,6 +81,11 @@ impl Owner {
 }
 
 impl Record {
+    /// Whether it is a confidential VM, of which nothing is ever saved.
+    pub(super) fn is_sealed(&self) -> bool {
+        self.tier == lazaret_runtime::Tier::Confidential.to_string()
+    }
+
     pub(super) fn new(name: &str, agent: &str, owner: Option<Owner>, at_home: bool) -> Self {
         let now = Utc::now();
         Self {

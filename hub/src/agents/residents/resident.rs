@@ -163,6 +163,10 @@ impl Resident {
         self.state().running().cloned()
     }
 
+    pub(super) fn is_sealed(&self) -> bool {
+        self.state().record.is_sealed()
+    }
+
     pub(super) fn owner_key(&self) -> Option<String> {
         self.state().record.owner.as_ref().map(|owner| owner.key.clone())
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::Utc;
-use lazaret_runtime::{Manifest, Sandbox, Saved};
+use lazaret_runtime::{Manifest, Sandbox, Saved, Tier};
 
 use super::record::Checkpoint;
 use super::resident::{Held, Resident, Running};
@@ -30,6 +30,15 @@ pub(super) fn not_running() -> Refusal {
     )
 }
 
+pub(super) fn sealed() -> Refusal {
+    Kind::Failed.refuse(
+        "sandbox_confidential",
+        "a confidential VM cannot be entered, copied from, saved or forked: the host cannot read its \
+         memory, and anything put in or taken out would void what it attested; `lazaret sandbox \
+         kill` ends it",
+    )
+}
+
 pub(super) async fn patiently<T>(
     work: impl Future<Output = Result<T, lazaret_runtime::Error>>,
 ) -> Result<T> {
@@ -46,7 +55,7 @@ impl Resident {
         if self.running().is_none() {
             return Ok(());
         }
-        if self.is_empty() && !self.state().record.kept {
+        if self.is_sealed() || (self.is_empty() && !self.state().record.kept) {
             return held.remove().await;
         }
         let paused = held.pause(By::Shutdown).await;
@@ -210,7 +219,12 @@ impl Held {
             return Err(crate::tasks::stopping());
         }
         self.unarchive().await?;
-        let (sandbox, restored) = source.restore(&self.saved(number).await?).await?;
+        if source.tier == Tier::Confidential {
+            return Err(sealed());
+        }
+        let partner = self.state().record.owner.as_ref().and_then(|owner| owner.partner.clone());
+        let (sandbox, restored) =
+            source.restore(&self.saved(number).await?, partner.as_deref()).await?;
         if restored == Restored::StaleMemory {
             self.log(Operation::StaleMemory { checkpoint: number }).await?;
         }
