@@ -31,6 +31,13 @@ test_programs() {
     PATH=$cache/programs/bin:$PATH
 }
 
+# Confidential VMs need a newer QEMU and firmware than Debian's stable release has.
+confidential_programs() {
+    interop-tests/unpack --suite unstable confidential qemu-system-x86 qemu-system-common qemu-system-data seabios \
+        ipxe-qemu ovmf-amdsev ovmf-inteltdx
+    python_environment measure interop-tests/requirements-measure.txt
+}
+
 # python_environment NAME REQUIREMENTS makes $cache/NAME, again whenever the list has changed.
 python_environment() {
     cmp -s "$2" "$cache/$1/requirements.txt" && return

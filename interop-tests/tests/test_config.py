@@ -36,7 +36,6 @@ POLICY = f'[attestation.partners]\nsnp.measurements = ["{"ab" * 48}"]\n'
         (AGENT + '[attestation.p]\nroots = ["amd"]', 4, "measurement"),
         (AGENT + 'command = ["sh"]', 4, "duplicate"),
         ("listen = '127.0.0.1:0'\n" + AGENT + 'tier = "microvm"', 2, "need an `image`"),
-        ("listen = '127.0.0.1:0'\n" + AGENT + 'tier = "confidential"', 2, "not available"),
         ("listen = '127.0.0.1:0'\n" + AGENT + 'files = "missing"', 2, "missing"),
         ("listen = '127.0.0.1:0'\n" + AGENT.replace("cat", "no-such-program"), 2, "no-such-program"),
         ('[agents.a]\ndescription = "A."', 1, "command"),
