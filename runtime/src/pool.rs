@@ -107,6 +107,11 @@ impl Pool {
         self.shelf.template.restore_files(saved, partner).await
     }
 
+    /// Whether a launch is waiting for GPUs that other sandboxes hold.
+    pub fn waits_for_gpus(&self) -> bool {
+        self.shelf.template.waits_for_gpus()
+    }
+
     /// How many sandboxes are warm.
     pub fn ready(&self) -> usize {
         self.shelf.living().len()

@@ -30,6 +30,8 @@ pub(crate) struct Template {
     wants_snapshot: bool,
     snapshot: Option<Snapshot>,
     gpus: Option<Gpus>,
+    /// Each launch that waits for GPUs holds a clone.
+    waiting: Arc<()>,
     examiner: Option<Arc<dyn Examiner>>,
 }
 
@@ -69,7 +71,17 @@ impl Template {
         let terms = Terms { limits, ports, patience, fingerprint, sampled };
         let wants_snapshot = spec.snapshot && !writable_root;
         let (gpus, examiner) = (spec.gpus, spec.confidential.and_then(|tier| tier.examiner));
-        Self { launcher, restorer, setup, terms, wants_snapshot, snapshot: None, gpus, examiner }
+        Self {
+            launcher,
+            restorer,
+            setup,
+            terms,
+            wants_snapshot,
+            snapshot: None,
+            gpus,
+            waiting: Arc::default(),
+            examiner,
+        }
     }
 
     /// Finds or makes the snapshot, where the tier has them and the agent wants one.
@@ -133,6 +145,10 @@ impl Template {
         self.gpus.is_some()
     }
 
+    pub(crate) fn waits_for_gpus(&self) -> bool {
+        Arc::strong_count(&self.waiting) > 1
+    }
+
     /// A sandbox, unless it would have to wait for GPUs that tasks are using.
     pub(crate) async fn prove(&self) -> Result<Option<Sandbox>, Error> {
         let Some(gpus) = &self.gpus else { return self.launch_with(None).await.map(Some) };
@@ -147,10 +163,15 @@ impl Template {
     }
 
     /// Appraises a warm VM's evidence again, since collateral and dates move on while it waits.
+    /// One that obeys an earlier key of the hub's is replaced.
     pub(crate) async fn confirm(&self, mut sandbox: Sandbox) -> Result<Sandbox, Error> {
         if let Some((attested, examiner)) =
             sandbox.facts.attested.as_mut().zip(self.examiner.as_ref())
         {
+            if attested.claim.hub_key != examiner.key().public() {
+                drop(sandbox);
+                return self.launch(None).await;
+            }
             *attested = Attested::judge(&**examiner, attested.claim.clone()).await?;
         }
         Ok(sandbox)
@@ -158,6 +179,7 @@ impl Template {
 
     async fn lease(&self, partner: Option<&str>) -> Result<Option<Lease>, Error> {
         let Some(gpus) = &self.gpus else { return Ok(None) };
+        let _waiting = self.waiting.clone();
         gpus.lease(partner).await.map(Some)
     }
 

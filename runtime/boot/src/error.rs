@@ -35,6 +35,9 @@ pub enum Error {
     #[error("kernel {release} lacks the driver {driver:?}, which a guest needs; {WHICH_PACKAGE}")]
     MissingDriver { release: String, driver: String },
 
+    #[error("kernel {release} cannot attest: that takes Linux 6.9 or later, built with {driver:?}")]
+    NoReports { release: String, driver: String },
+
     #[error("{folder:?} is not a usable prepared kernel: {why}; prepare it again")]
     NotPrepared { folder: PathBuf, why: String },
 

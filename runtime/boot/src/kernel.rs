@@ -53,6 +53,8 @@ struct Manifest {
     /// And [`Board::Measured`] after that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     measured: Option<Vec<Part>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    reports: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -140,6 +142,16 @@ impl Kernel {
     /// The compressed kernel, as firmware boots it.
     pub fn vmlinuz(&self) -> Result<Vec<u8>, Error> {
         self.read(&self.manifest.vmlinuz)
+    }
+
+    /// Fails unless it can give reports through configfs with `sev_guest`, or with `tdx_guest`.
+    pub fn check_reports(&self, driver: &str) -> Result<(), Error> {
+        match self.manifest.reports.iter().any(|has| has == driver) {
+            true => Ok(()),
+            false => {
+                Err(Error::NoReports { release: self.release().into(), driver: driver.into() })
+            }
+        }
     }
 
     /// What `uname -r` prints in a guest.
@@ -261,6 +273,7 @@ fn write_folder(
         modules: write_all(&modules.always)?,
         pci: modules.pci.as_ref().map(&mut write_all).transpose()?,
         measured: modules.measured.as_ref().map(&mut write_all).transpose()?,
+        reports: modules.reports.clone(),
     };
     write(MANIFEST, &serde_json::to_vec_pretty(&manifest)?)?;
     fs::set_permissions(folder, Permissions::from_mode(0o755))?;

@@ -31,6 +31,8 @@ pub(crate) struct Chosen {
     pub(crate) always: Modules,
     pub(crate) pci: Option<Modules>,
     pub(crate) measured: Option<Modules>,
+    /// The TEEs' drivers that give reports through configfs.
+    pub(crate) reports: Vec<String>,
 }
 
 /// Worth keeping on the first pass, which saves a second one on the usual kernels.
@@ -48,7 +50,12 @@ pub(crate) fn choose(package: &Path, release: &str, contents: Contents) -> Resul
     let reports = REPORTS.into_iter().filter(|name| choice.contents.listed.contains(*name));
     let wanted: Vec<_> = MEASURED.into_iter().chain(reports).collect();
     let measured = if pci.is_some() { choice.if_present(wanted)? } else { None };
-    Ok(Chosen { always, pci, measured })
+    let Contents { built_in, listed, .. } = &choice.contents;
+    let has = |name: &&str| built_in.contains(*name) || listed.contains(*name);
+    let through_configfs = ["tsm", "tsm_report"].iter().any(has);
+    let reports =
+        ["sev_guest", "tdx_guest"].into_iter().filter(|name| through_configfs && has(name));
+    Ok(Chosen { always, pci, measured, reports: reports.map(String::from).collect() })
 }
 
 struct Choice<'a> {

@@ -90,6 +90,10 @@ fn landlock(writable_root: bool) -> Result<(), Box<dyn std::error::Error + Send 
     ] {
         rules = rules.add_rule(PathBeneath::new(PathFd::new(folder)?, access))?;
     }
+    if !rustix::fs::statvfs("/proc")?.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY) {
+        let access = AccessFs::WriteFile | AccessFs::Truncate;
+        rules = rules.add_rule(PathBeneath::new(PathFd::new("/proc")?, access))?;
+    }
     match rules.restrict_self()?.ruleset {
         RulesetStatus::NotEnforced => Err("the kernel does not enforce it".into()),
         RulesetStatus::FullyEnforced | RulesetStatus::PartiallyEnforced => Ok(()),

@@ -92,7 +92,7 @@ pub(crate) fn build(plan: &Plan, sources: Sources) -> Result<(), Failure> {
     stage(plan.disk).during(Step::Root, "mount the root folder")?;
     devices(sources.devices).during(Step::Root, "make /dev")?;
     scratch(plan.disk).during(Step::Root, "mount the writable folders")?;
-    proc().during(Step::Proc, "mount /proc")?;
+    proc(plan.open_proc).during(Step::Proc, "mount /proc")?;
     pivot().during(Step::Root, "change the root folder")?;
 
     // From here on, no link in a path can lead back to the host.
@@ -150,9 +150,10 @@ fn sized(disk: u64) -> io::Result<CString> {
 }
 
 /// The kernel allows this only while the host's `/proc` is in view, and treats access times alike.
-fn proc() -> io::Result<()> {
+fn proc(writable: bool) -> io::Result<()> {
     let host = rustix::fs::statvfs("/proc")?.f_flag.bits();
-    let mut flags = INERT | MountFlags::NOEXEC | MountFlags::RDONLY;
+    let mut flags = INERT | MountFlags::NOEXEC;
+    flags.set(MountFlags::RDONLY, !writable);
     flags.set(MountFlags::NOATIME, host & libc::ST_NOATIME != 0);
     flags.set(MountFlags::NODIRATIME, host & libc::ST_NODIRATIME != 0);
     flags.set(MountFlags::STRICTATIME, host & (libc::ST_NOATIME | libc::ST_RELATIME) == 0);

@@ -120,7 +120,7 @@ fn set_apart() -> io::Result<()> {
 fn show_only(entries: Vec<Entry>) -> io::Result<()> {
     unshare(UnshareFlags::NEWNS | UnshareFlags::NEWUTS)?;
     let (identity, cgroups) = (Identity::Own, Cgroups::V1(Vec::new()));
-    let plan = Plan { identity, cgroups, entries, disk: 0, writable: false };
+    let plan = Plan { identity, cgroups, entries, disk: 0, writable: false, open_proc: false };
     let built = Sources::open(&plan).and_then(|sources| root::build(&plan, sources));
     built.map_err(|failure| io::Error::from_raw_os_error(failure.errno.unwrap_or(libc::EINVAL)))
 }

@@ -55,8 +55,14 @@ pub(crate) fn launcher(site: Arc<Site>, spec: &Spec) -> Result<Arc<dyn Launcher>
         Bundle::write(&contents, &runsc.path).trying_to("write gVisor's bundle")?;
     // The warden has joined the cgroup by then.
     let cgroups = Cgroups::V1(Vec::new());
-    let plan =
-        Plan { identity: site.identity, cgroups, entries, disk: STATE_BYTES, writable: false };
+    let plan = Plan {
+        identity: site.identity,
+        cgroups,
+        entries,
+        disk: STATE_BYTES,
+        writable: false,
+        open_proc: false,
+    };
     let Limits { memory, processes, disk, .. } = spec.limits;
     let interior = Interior {
         disk,

@@ -15,7 +15,7 @@ use super::Driver;
 use crate::contents::Contents;
 use crate::error::Context;
 use crate::site::{GATE, GUEST};
-use crate::{Error, Mode, Spec, Tier};
+use crate::{Error, Mode, Platform, Spec, Tier};
 
 const MIB: u64 = 1 << 20;
 /// What the guest's kernel needs besides the agent's limit, and a share of that for its tables.
@@ -71,6 +71,10 @@ impl Blueprint {
             (_, Some(_)) => Board::Pci,
             (_, None) => Board::Micro,
         };
+        if let Some(tee) = spec.confidential.as_ref().filter(|_| board == Board::Measured) {
+            let driver = if tee.platform == Platform::Snp { "sev_guest" } else { "tdx_guest" };
+            kernel.check_reports(driver).map_err(|error| no_kernel(error.to_string()))?;
+        }
         let tree = image.tree.canonicalize().trying_to("make the machine's disks")?;
         let inner = sandbox(spec, contents, tree);
         let mut plan = Vec::new();
@@ -168,6 +172,7 @@ fn sandbox(spec: &Spec, contents: &Contents, image: PathBuf) -> Inner {
         entries: entries.chain(authority).collect(),
         disk: spec.limits.disk,
         writable: spec.mode == Mode::Setup,
+        open_proc: spec.gpus.is_some(),
     };
     let driver = spec.gpus.as_ref().map(|gpus| machine::Driver {
         command: gpus.driver.clone(),

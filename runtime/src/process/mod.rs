@@ -64,6 +64,7 @@ impl Agent {
         let created = guest.cgroup.create(limits.memory, limits.processes + 1);
         created.trying_to("make a sandbox's cgroup")?;
         let plan = Plan {
+            open_proc: false,
             identity: site.identity,
             cgroups: guest.cgroup.plan(),
             entries: contents.entries.clone(),

@@ -2,8 +2,8 @@
 //!
 //! The platform is simulated SEV-SNP, unless `LAZARET_TEST_TEE` names real hardware.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use aws_lc_rs::signature::Ed25519KeyPair;
 use bytes::Bytes;
@@ -16,7 +16,7 @@ use crate::harness::*;
 
 #[derive(Debug)]
 struct Judge {
-    key: Arc<Ed25519KeyPair>,
+    key: Mutex<Arc<Ed25519KeyPair>>,
     refuses: AtomicBool,
     gpus: AtomicUsize,
 }
@@ -24,7 +24,7 @@ struct Judge {
 impl Judge {
     fn new() -> Arc<Self> {
         let key = Arc::new(Ed25519KeyPair::generate().unwrap());
-        Arc::new(Self { key, refuses: false.into(), gpus: 0.into() })
+        Arc::new(Self { key: key.into(), refuses: false.into(), gpus: 0.into() })
     }
 
     fn judge(&self, claim: &Claim) -> Result<Verdict, String> {
@@ -53,7 +53,7 @@ impl Examiner for Judge {
     }
 
     fn key(&self) -> Arc<dyn Key> {
-        self.key.clone()
+        self.key.lock().unwrap().clone()
     }
 
     fn appraise<'a>(&'a self, claim: &'a Claim) -> Appraising<'a> {
@@ -113,6 +113,22 @@ async fn a_warm_vm_is_appraised_again_and_must_show_each_gpu() {
     judge.gpus.store(1, Ordering::Relaxed);
     let refusal = hub.refusal(judged_by(&judge, "true")).await;
     assert!(refusal.contains("given 0 GPUs, and has evidence of 1"), "{refusal}");
+}
+
+#[tokio::test]
+async fn a_vm_for_an_earlier_key_is_replaced_and_has_all_its_processors() {
+    if is_another() {
+        return;
+    }
+    let (hub, judge) = (Hub::new(), Judge::new());
+    let mut spec = judged_by(&judge, "nproc");
+    spec.limits.cpus = Some(2);
+    let pool = hub.pool(spec, 1).await;
+    *judge.key.lock().unwrap() = Arc::new(Ed25519KeyPair::generate().unwrap());
+    let sandbox = pool.take().await.unwrap();
+    drop(pool);
+    assert_eq!(sandbox.facts().attested.as_ref().unwrap().claim.hub_key, judge.key().public());
+    assert_eq!(finish(sandbox.run(Default::default(), Arc::new(NoEgress))).await.success(), "2");
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use lazaret_boot::{Error, Kernel};
+use lazaret_boot::{Board, Error, Kernel};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use tempfile::{TempDir, tempdir};
@@ -62,6 +62,31 @@ fn the_digest_follows_every_part_and_an_older_kernel_is_replaced() {
     }
     assert_eq!(shell(home.path(), "ls -A"), "kernel\nkernel.deb\n");
     assert!(first.initrd(b"").unwrap_err().to_string().contains("has changed"));
+}
+
+#[test]
+fn a_larger_board_gets_its_drivers_or_names_the_one_that_is_missing() {
+    let (home, mut files) = (tempdir().unwrap(), files("gz", ""));
+    let mut with = |name: &str| {
+        let module = elf(&format!("name={name}\0depends=\0"));
+        files.push((format!("usr/lib/modules/{RELEASE}/kernel/{name}.ko"), module));
+        prepare(&home, &files).unwrap()
+    };
+    let lacks = |kernel: Kernel, board| kernel.initrd_for(board, &[]).unwrap_err().to_string();
+    assert!(lacks(with("unrelated"), Board::Pci).contains("virtio_pci"));
+    assert!(lacks(with("virtio_pci"), Board::Measured).contains("dm_verity"));
+    with("dm_verity");
+    assert!(with("sev_guest").check_reports("sev_guest").is_err());
+    let kernel = with("tsm");
+    assert!(
+        kernel.check_reports("sev_guest").is_ok() && kernel.check_reports("tdx_guest").is_err()
+    );
+    let has = |board, name: &str| {
+        String::from_utf8_lossy(&kernel.initrd_for(board, &[]).unwrap()).contains(name)
+    };
+    assert!(has(Board::Measured, "sev_guest.ko") && !has(Board::Measured, "vsock.ko"));
+    assert!(has(Board::Pci, "virtio_pci.ko") && !has(Board::Pci, "dm_verity.ko"));
+    assert!(!has(Board::Micro, "virtio_pci.ko"));
 }
 
 #[test]

@@ -32,6 +32,8 @@ pub struct Plan {
     pub disk: u64,
     /// Whether to make the root folder a writable copy of its entries, all but `/agent`.
     pub writable: bool,
+    /// Whether processes may write to their own files in `/proc`, without which CUDA does not start.
+    pub open_proc: bool,
 }
 
 /// Who the agent is on the host.

@@ -76,13 +76,14 @@ impl Layout {
         }
         for (port, functions) in launch.gpus.iter().enumerate() {
             for (number, function) in functions.iter().enumerate() {
+                // Given a descriptor and no id, QEMU crashes.
                 let device = match function {
                     Passed::ByAddress(address) => format!("host={address}"),
                     Passed::Open(descriptor) => format!("fd={descriptor},iommufd=iommu"),
                 };
                 let _ = write!(
                     more,
-                    " -device vfio-pci,{device},bus=gpu{port},addr=0.{number},multifunction=on,rombar=0"
+                    " -device vfio-pci,id=gpu{port}f{number},{device},bus=gpu{port},addr=0.{number},multifunction=on,rombar=0"
                 );
             }
         }
@@ -96,6 +97,9 @@ impl Layout {
         let drives =
             self.disks().map(|disk| format!("id={disk},driver=null-co,if=none,readonly=on"));
         words.extend(drives.flat_map(|drive| ["-drive".into(), drive]));
+        // The tables say which slots are taken.
+        let stand_ins = (0..self.gpus).map(|port| format!("pci-testdev,bus=gpu{port},addr=0.0"));
+        words.extend(stand_ins.flat_map(|device| ["-device".into(), device]));
         words
     }
 

@@ -20,9 +20,13 @@ use crate::{Confidential, Error, Reference};
 /// firmware's variables. Randomness comes from the processor, not from the host's firmware files.
 const COMMAND_LINE: &str = "console=null loglevel=0 8250.nr_uarts=0 i8042.nokbd i8042.noaux \
     i8042.nomux i8042.nopnp sysctl.kernel.sysrq=0 efi=noruntime pstore.backend=none panic=-1 \
-    oops=panic reboot=acpi random.trust_cpu=on random.trust_bootloader=off lsm=landlock audit=0 \
+    oops=panic reboot=t random.trust_cpu=on random.trust_bootloader=off lsm=landlock audit=0 \
     nowatchdog cryptomgr.notests no_timer_check rcupdate.rcu_expedited=1 \
     transparent_hugepage=never sysctl.vm.overcommit_memory=1";
+/// SEV-SNP does not measure the ACPI tables, and their AML could read and write private memory. So
+/// the kernel takes its processors from the tables, and never starts the interpreter. It then has
+/// to look for PCI devices itself.
+const NO_AML: &str = " initcall_blacklist=acpi_init pci=lastbus=16";
 const REHEARSAL: Duration = Duration::from_secs(120);
 
 pub(super) struct Measured {
@@ -71,7 +75,8 @@ impl Measured {
         let simulated = tee.simulated.then_some(firmware.len());
         let orders =
             Orders { platform: tee.platform, simulated, gpus: layout.gpus, disks: [image?, own?] };
-        let command_line = format!("{COMMAND_LINE} {orders} -- {BEHIND_GATE}");
+        let no_aml = if tee.platform == Platform::Snp { NO_AML } else { "" };
+        let command_line = format!("{COMMAND_LINE}{no_aml} {orders} -- {BEHIND_GATE}");
 
         let read = |path| fs::read(path).trying_to("read the machine's files");
         let (kernel, initrd) = (read(&blueprint.kernel)?, read(&blueprint.initrd)?);

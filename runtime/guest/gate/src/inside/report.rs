@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use chrono::DateTime;
-use lazaret_attester::{Binding, Evidence, Role, gpu};
+use lazaret_attester::{Binding, Evidence, Kind, Role, gpu};
 use lazaret_gate::{Challenge, Orders, Platform, PublicKey, did_key};
 use rustix::mount::{MountFlags, mount};
 
@@ -31,17 +31,19 @@ pub(super) fn make(orders: &Orders, challenge: &Challenge, key: &PublicKey) -> T
     let evidence = match orders.simulated {
         Some(firmware) => simulated::platform(orders.platform, firmware)?.evidence(data, now)?,
         None => {
-            // A kernel before 6.7 has no reports there, and on SEV-SNP its device is used instead.
-            let _ = mount("config", "/sys/kernel/config", "configfs", MountFlags::empty(), None);
-            lazaret_attester::Platform::detect()?.evidence(data)?
+            // Only this way: the host could play a cloud's vTPM, and so write the report itself.
+            mount("config", "/sys/kernel/config", "configfs", MountFlags::empty(), None)?;
+            lazaret_attester::Platform::detect_in("/sys/kernel/config/tsm/report".as_ref())?
+                .evidence(data)?
         }
     };
 
     let from = |offset| evidence.report().get(offset..).unwrap_or_default().to_vec();
-    let named = match (orders.platform, orders.simulated) {
-        (Platform::Snp, _) => from(HOST_DATA),
-        (Platform::Tdx, Some(_)) => from(MRCONFIGID),
-        (Platform::Tdx, None) => own_mrconfigid()?,
+    let named = match (orders.platform, evidence.kind(), orders.simulated) {
+        (Platform::Snp, Kind::SevSnp, _) => from(HOST_DATA),
+        (Platform::Tdx, Kind::Tdx, Some(_)) => from(MRCONFIGID),
+        (Platform::Tdx, Kind::Tdx, None) => own_mrconfigid()?,
+        (_, kind, _) => return Err(format!("it runs on {kind}").into()),
     };
     if !named.starts_with(&orders.platform.name_of(hub_key)) {
         return Err("it was launched for another hub's key".into());
