@@ -111,11 +111,10 @@ impl Agent {
 
 impl<'a> Loader<'a> {
     pub(crate) fn new(hub: &'a Hub, config: &'a Config, serving: bool) -> Result<Self> {
-        let take_gpus = || hub.gpus.configure(&config.gpus.devices, config.gpus.rules());
-        tokio::task::block_in_place(take_gpus).map_err(|error| Refusal {
-            code: error.code().into(),
-            ..config.source.mistake(&["gpus", "devices"], error)
-        })?;
+        // One run must not change the devices under agents that are being served.
+        if serving || hub.gpus.capacity() == 0 {
+            take_gpus(hub, config)?;
+        }
         Ok(Self { hub, config, client: outbound_client(config, &config.allow_private)?, serving })
     }
 
@@ -182,6 +181,15 @@ impl<'a> Loader<'a> {
         let profile = interview(&sandboxes, config.limits.resolve().timeout.max(STARTUP)).await?;
         Ok(Backend::Server(sandboxes, Arc::new(profile)))
     }
+}
+
+/// Makes a configuration's GPUs and quotas the hub's.
+pub(crate) fn take_gpus(hub: &Hub, config: &Config) -> Result<()> {
+    let take = || hub.gpus.configure(&config.gpus.devices, config.gpus.rules());
+    tokio::task::block_in_place(take).map_err(|error| Refusal {
+        code: error.code().into(),
+        ..config.source.mistake(&["gpus", "devices"], error)
+    })
 }
 
 /// Reads a server's card in a sandbox that has no task, and so no egress.

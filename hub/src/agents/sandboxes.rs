@@ -1,6 +1,7 @@
 //! Where an agent's sandboxes come from: its pool, or a save, each with a way to its broker.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use lazaret_broker::Broker;
 use lazaret_runtime::{Error, Facts, Pool, Sandbox, Saved, Tier};
@@ -13,6 +14,9 @@ use crate::config::{AgentConfig, Limits};
 use crate::log::{Event, Restored};
 use crate::refusal::{Kind, Refusal, Result};
 use crate::secrets::Secrets;
+
+/// Long enough for a GPU that has been given up to be reset, before the next sandbox is asked.
+const GPU_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Debug)]
 pub(crate) struct Sandboxes {
@@ -92,18 +96,41 @@ impl Sandboxes {
     }
 
     pub(super) async fn fresh(&self, partner: Option<&str>) -> Result<Sandbox> {
-        // The cause may name the host's files and devices, so it goes only to the operator.
-        self.pool.take_for(partner).await.map_err(|error| {
-            let (kind, message) = match &error {
-                Error::Unattested(_) => {
-                    (Kind::Failed, "its confidential VM did not prove what it runs")
+        self.launching(self.pool.take_for(partner), Refusal::internal).await
+    }
+
+    /// Has idle sandboxes give up their GPUs while a launch waits for some. Why none can be had, or
+    /// why a VM did not attest, may name the host's devices and so goes only to the operator.
+    async fn launching(
+        &self,
+        launch: impl Future<Output = Result<Sandbox, Error>>,
+        otherwise: fn(Error) -> Refusal,
+    ) -> Result<Sandbox> {
+        let make_way = async {
+            loop {
+                tokio::time::sleep(GPU_PATIENCE).await;
+                if self.pool.waits_for_gpus() {
+                    self.residents.evict_from_a_gpu();
                 }
-                Error::Gpus(_) => (Kind::Busy, "no GPU could be had for it; try again later"),
-                _ => return Refusal::internal(error),
-            };
-            tracing::error!(agent = self.agent, "{error}");
-            kind.refuse(error.code(), message)
-        })
+            }
+        };
+        let error = tokio::select! {
+            biased;
+            launched = launch => match launched {
+                Ok(sandbox) => return Ok(sandbox),
+                Err(error) => error,
+            },
+            never = make_way => never,
+        };
+        let (kind, message) = match &error {
+            Error::Unattested(_) => {
+                (Kind::Failed, "its confidential VM did not prove what it runs")
+            }
+            Error::Gpus(_) => (Kind::Busy, "no GPU could be had for it; try again later"),
+            _ => return Err(otherwise(error)),
+        };
+        tracing::error!(agent = self.agent, "{error}");
+        Err(kind.refuse(error.code(), message))
     }
 
     pub(super) fn saves_memory(&self) -> bool {
@@ -116,8 +143,9 @@ impl Sandboxes {
         saved: &Saved,
         partner: Option<&str>,
     ) -> Result<(Sandbox, Restored)> {
+        let files = || self.launching(self.pool.restore_files_for(saved, partner), Refusal::from);
         if !saved.has_memory() {
-            return Ok((self.pool.restore_files_for(saved, partner).await?, Restored::Workspace));
+            return Ok((files().await?, Restored::Workspace));
         }
         if self.saves_memory() {
             match self.pool.restore(saved).await {
@@ -125,7 +153,7 @@ impl Sandboxes {
                 restored => return Ok((restored?, Restored::Memory)),
             }
         }
-        Ok((self.pool.restore_files_for(saved, partner).await?, Restored::StaleMemory))
+        Ok((files().await?, Restored::StaleMemory))
     }
 
     pub(super) fn gateway(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use lazaret_broker::Broker;
 use lazaret_image::{Image, Tag};
-use lazaret_runtime::{CA_VARIABLES, Mode, Spec, Tier};
+use lazaret_runtime::{CA_VARIABLES, Mode, Spec};
 use lazaret_vfio::{Host, Inventory};
 
 use super::Loader;
@@ -107,7 +107,7 @@ fn shared(command: &[String], config: &AgentConfig, image: Option<&Image>, hub: 
     spec.tier = config.tier;
     spec.microvm = hub.microvm();
     spec.gvisor = hub.gvisor();
-    spec.confidential = hub.confidential().filter(|_| config.tier == Tier::Confidential);
+    spec.confidential = hub.confidential_for(config);
     spec.files = config.files.as_ref().map(|path| hub.resolve(path));
     spec.hidden = hub.hidden();
     spec
@@ -145,6 +145,8 @@ async fn set_up(
     spec.files = setup.files.as_ref().map(|path| config.resolve(path)).or(spec.files);
     spec.limits = setup.limits(&agent.limits);
     spec.snapshot = false;
+    // What the operator wrote is for the agent's own machine, which has another shape.
+    spec.confidential.iter_mut().for_each(|tier| tier.rtmr0 = None);
     let spec = behind(&broker, spec, agent, loader);
     SetupRun { hub, config, name, agent, setup, base, broker }.image(spec).await
 }

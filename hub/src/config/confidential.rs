@@ -1,5 +1,6 @@
 //! `[confidential]`: the hardware behind that tier, and what its evidence must show.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use lazaret_attestation::{Hex, Policy};
@@ -7,7 +8,7 @@ use lazaret_runtime::{Confidential, Platform, Reference, Tier};
 use serde::Deserialize;
 use toml::{Table, Value};
 
-use super::Config;
+use super::{AgentConfig, Config};
 use crate::refusal::Result;
 
 #[derive(Debug, Deserialize)]
@@ -22,7 +23,9 @@ pub(super) struct ConfidentialConfig {
     firmware: Option<PathBuf>,
     vcpu: Option<String>,
     quoting: Option<PathBuf>,
-    rtmr0: Option<Hex<48>>,
+    /// By agent, since it follows from the shape of each one's machine.
+    #[serde(default)]
+    rtmr0: BTreeMap<String, Hex<48>>,
     #[serde(default)]
     policy: PlatformRules,
 }
@@ -63,7 +66,12 @@ impl Config {
             (self.program(&written.qemu), self.program(&written.firmware));
         tier.vcpu = written.vcpu.clone().unwrap_or(tier.vcpu);
         tier.quoting = self.program(&written.quoting).unwrap_or(tier.quoting);
-        tier.rtmr0 = written.rtmr0.map(|register| register.0);
+        Some(tier)
+    }
+
+    pub(crate) fn confidential_for(&self, agent: &AgentConfig) -> Option<Confidential> {
+        let mut tier = self.confidential().filter(|_| agent.tier == Tier::Confidential)?;
+        tier.rtmr0 = self.confidential.as_ref()?.rtmr0.get(&agent.name).map(|register| register.0);
         Some(tier)
     }
 
@@ -88,6 +96,10 @@ impl Config {
         let (key, message) = if let Some(key) = others.iter().find(|key| table.contains_key(**key))
         {
             (*key, format!("`{key}` does not apply to platform = \"{}\"", platform.as_str()))
+        } else if let Some(name) =
+            written.rtmr0.keys().find(|name| !self.agents.contains_key(*name))
+        {
+            ("rtmr0", format!("there is no agent {}", crate::text::quote(name)))
         } else if written.emulation && !written.simulated {
             ("emulation", "an emulated processor has no TEE; it needs simulated = true".into())
         } else if let Some(key) =

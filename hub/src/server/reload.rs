@@ -72,7 +72,15 @@ impl Reloader {
                 .source
                 .mistake(key, format!("a change of `{}` needs a restart", key.join("."))));
         }
-        let (tls, site) = load(&self.hub, config, before.bound, Some(&before)).await?;
+        let (tls, site) = match load(&self.hub, config, before.bound, Some(&before)).await {
+            Ok(loaded) => loaded,
+            Err(refusal) => {
+                if let Err(lost) = crate::agents::take_gpus(&self.hub, old) {
+                    tracing::error!("the GPUs cannot go back to how they were: {lost}");
+                }
+                return Err(refusal);
+            }
+        };
         self.tls.send_replace(tls);
         self.site.send_replace(site.clone());
         tracing::info!("the configuration was reloaded");

@@ -105,9 +105,20 @@ impl Residents {
                     break room;
                 }
             };
-            let sandbox = source.fresh(owner.partner.as_deref()).await?;
+            // Another task of the same home may be quicker, and may have taken the only GPU.
+            let mut fresh = std::pin::pin!(source.fresh(owner.partner.as_deref()));
+            let sandbox = loop {
+                let changed = source.left.notified();
+                if let Some(lease) = join(&mut self.index()) {
+                    return Ok(lease);
+                }
+                tokio::select! {
+                    biased;
+                    sandbox = &mut fresh => break sandbox?,
+                    () = changed => {}
+                }
+            };
             let mut index = self.index();
-            // Another task of the same home may have been quicker.
             if let Some(lease) = join(&mut index) {
                 return Ok(lease);
             }
@@ -116,6 +127,7 @@ impl Residents {
             let resident = Resident::new(self, record, observer);
             resident.run_on(source, sandbox, None, Some(room))?;
             index.add(&resident);
+            source.left.notify_waiters();
             let mut lease = Lease::new(resident.clone(), source, trail, shared).arriving();
             lease._share = share.transpose().map_err(Refusal::internal)?;
             resident.look_after();

@@ -156,7 +156,7 @@ impl Residents {
         changed: impl Future<Output = ()>,
     ) -> Result<Option<Room>> {
         if source.room.available_permits() == 0 {
-            self.evict(source, newcomer);
+            self.evict(|state| state.runs_from(source), newcomer);
         }
         tokio::select! {
             biased;
@@ -169,14 +169,18 @@ impl Residents {
         }
     }
 
+    pub(super) fn evict_from_a_gpu(&self) {
+        self.evict(|state| state.running().is_some_and(|vm| !vm.facts.gpus.is_empty()), None);
+    }
+
     /// Picks the sandbox that has been idle longest, taking the newcomer's own before anyone else's.
     /// One that would not be saved comes last.
-    fn evict(&self, source: &Arc<Sandboxes>, newcomer: Option<&str>) {
+    fn evict(&self, will_do: impl Fn(&resident::State) -> bool, newcomer: Option<&str>) {
         let index = self.index();
         let idle = index.named.values().filter_map(|resident| {
             let state = resident.state();
             let others = Some(state.record.owner.as_ref()?.key.as_str()) != newcomer;
-            let is_idle = state.runs_from(source) && state.visitors == 0 && resident.is_empty();
+            let is_idle = will_do(&state) && state.visitors == 0 && resident.is_empty();
             let rank = (state.failed.is_some(), !state.evicted, others, state.record.used);
             is_idle.then_some((rank, resident))
         });
