@@ -42,9 +42,13 @@ def qemu() -> Path:
     return prepared().parent / "confidential/bin/qemu-system-x86_64"
 
 
-def table(platform: str, program: Path | None = None, simulated: bool = not HARDWARE) -> str:
-    """`[confidential]`, and what it needs beside it."""
-    more = os.environ.get("LAZARET_TEST_CONFIG")
+def table(
+    platform: str, program: Path | None = None, simulated: bool = not HARDWARE, whole: bool = False
+) -> str:
+    """`[confidential]`, and what it needs beside it. The operator's further tables come only if `whole`."""
+    file = os.environ.get("LAZARET_TEST_CONFIG")
+    more = Path(file).read_text() if file else ""
+    keys = ("\n" + more).partition("\n[")[0]
     return f"""
 [microvm]
 kernel = "{prepared()}/kernel"
@@ -55,7 +59,7 @@ simulated = {json.dumps(simulated)}
 emulation = {json.dumps(simulated)}
 qemu = "{program or qemu()}"
 firmware = "{qemu().parents[1]}/share/ovmf/{FIRMWARE[platform]}"
-{Path(more).read_text() if more else ""}
+{more if whole else keys}
 """
 
 

@@ -183,6 +183,25 @@ class TestOnOnePlatform:
 
         assert world.rejects(replay) == world.rejects(swap) == ["binding_mismatch"]
 
+    def test_the_hosts_acpi_code_never_runs(self, world):
+        # Writes to port 0xf4 as soon as it is loaded, at which QEMU exits.
+        aml = b"\x5b\x80DBGX\x01\x0a\xf4\x01\x5b\x81\x0bDBGX\x01EXIT\x08\x70\x01EXIT"
+
+        def inject(launch):
+            (launch.folder / "aml").write_bytes(aml)
+            launch.arguments += ["-acpitable", f"sig=SSDT,data={launch.folder}/aml"]
+            launch.arguments += ["-device", "isa-debug-exit,iobase=0xf4"]
+
+        def let_it_run(launch):
+            inject(launch)
+            rewrite(launch, "command line", lambda text: text.replace("initcall_blacklist=acpi_init", "x"))
+
+        if world.platform != "snp":
+            pytest.skip("SKIPPED: TDX measures its tables instead")
+        assert output(world.finish(world.start("echo ran", inject))[0]) == "ran\n"
+        task, launch = world.finish(world.start("echo ran", let_it_run))
+        assert (state(task), launch.proof) == ("FAILED", b"")
+
     def test_one_changed_block_gets_nothing_and_a_later_one_stops_the_vm(self, world):
         assert "the disk `image` is not the one that was measured" in world.refuses(corrupt)
 
@@ -198,7 +217,8 @@ class TestOnOnePlatform:
 
 def test_a_server_waits_in_its_vm_which_nobody_can_enter_or_save(new_hub, needs):
     needs(qemu().exists(), "the QEMU that interop-tests/run unpacks")
-    more = f'image = "{prepared()}/image"\nlimits.memory = "128MiB"\nlimits.timeout = "5m"\nlimits.suspend = "1ms"'
+    limits = 'limits = { memory = "128MiB", timeout = "5m", suspend = "1ms" }'
+    more = f'image = "{prepared()}/image"\n{limits}'
     hub = new_hub(Tier("confidential").keeper(more=more) + table(PLATFORMS[0])).start()
     alice, sandbox = hub.admit("a"), Sandboxes(hub)
     task = settled(alice, alice.send("a", "echo 1 > /tmp/f", wait=False))
@@ -217,3 +237,11 @@ def test_a_server_waits_in_its_vm_which_nobody_can_enter_or_save(new_hub, needs)
 
     hub.stop()
     assert sandbox.on_disk() == [] and "ERROR" not in hub.stderr()
+
+
+def test_a_real_gpu_attests_with_its_vm(new_hub):
+    config = table(HARDWARE or "snp", whole=True)
+    if "[agents.gpu]" not in config:
+        pytest.skip("SKIPPED: this test needs a real GPU, and an agent for it: see tiers/on-hardware")
+    task = json.loads(new_hub(config).cli("run", "gpu", "nvidia-smi -L", "--json").stdout)
+    assert "GPU 0" in output(task) and task["metadata"][GUEST]["evidence"]["gpus"]

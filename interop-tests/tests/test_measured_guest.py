@@ -1,6 +1,7 @@
 """`image build`, the QEMU arguments that it shows, `doctor`, and mistakes in the configuration."""
 
 import json
+import re
 import socket
 import subprocess
 
@@ -75,19 +76,21 @@ def test_qemu_accepts_the_real_arguments_and_stops_only_for_the_hardware(build, 
     built, folder = build(platform, GPU, GPU_TABLES)
     arguments = built["qemu"]
     said = started(arguments, folder)
-    assert "kvm" in " ".join(said).lower() or "/dev/sev" in " ".join(said), said
+    assert re.search("not supported by KVM|(access|open).*(KVM kernel module|/dev/sev)", said[0]), said
 
     # QEMU reads a TEE's object before it opens KVM, so a mistake in that would have come first.
     wrong = [
         word.replace("kernel-hashes", "kernel-hash").replace("mrconfigid", "mrconfig") for word in arguments
     ]
-    assert "Parameter" in started(wrong, folder)[0]
+    assert "parameter" in started(wrong, folder)[0].lower()
 
     # Devices come after KVM. Without the TEE, it gets as far as the last of them, the GPU.
     plain = [word.replace(",confidential-guest-support=tee", "") for word in arguments]
     plain[plain.index("-accel") + 1], plain[plain.index("-cpu") + 1] = "tcg", "max,phys-bits=46"
-    [said] = started(plain, folder)
-    assert "vfio-pci,fd=5" in said and "iommufd" in said and "ioctl" in said, said
+    tee = next(at for at, word in enumerate(plain) if "sev-snp-guest" in word or "tdx-guest" in word)
+    del plain[tee - 1 : tee + 1]
+    said = started(plain, folder)[-1]
+    assert "vfio-pci,id=gpu0f0,fd=5" in said and "iommufd" in said and "ioctl" in said, said
 
 
 def doctor(new_hub, config, status):
@@ -133,7 +136,7 @@ LISTED = '[gpus]\ndevices = ["41:00.0"]\n'
         (AGENT, "", "add a [confidential] table"),
         (AGENT + "snapshot = true", SNP, "cannot be restored from a snapshot"),
         (AGENT, SNP + "emulation = true", "needs simulated = true"),
-        (AGENT, SNP + f'rtmr0 = "{"0" * 96}"', "does not apply"),
+        (AGENT, SNP + f'rtmr0.a = "{"0" * 96}"', "does not apply"),
         (AGENT, SNP + 'policy.roots = ["simulated"]', "remove `roots`"),
         (AGENT, SNP + f'policy.snp.measurements = ["{"0" * 96}"]', "the hub sets `measurements` itself"),
         (AGENT, SNP + "policy.snp.vmpl = 9", "a VMPL is"),
