@@ -197,3 +197,30 @@ impl Guest {
         children::come_to_rest().await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sealed_guest_runs_only_the_measured_command_in_its_folder() {
+        let measured = Sealed { command: vec!["agent".into()], folder: "/agent".into() };
+        let footing = Footing { sealed: Some(measured), ..Footing::default() };
+        for (program, folder) in [("other", "/agent"), ("agent", "/tmp")] {
+            let setup = Setup {
+                command: vec![program.into()],
+                folder: folder.into(),
+                env: Vec::new(),
+                start: Start::OnRequest,
+                writable_root: false,
+                egress_ports: Vec::new(),
+                disk: 0,
+                stderr: 0,
+                sampled: None,
+                landlock: false,
+            };
+            let failure = prepare(&setup, &footing).map(drop).unwrap_err();
+            assert!(failure.detail.contains("not the measured one"), "{}", failure.detail);
+        }
+    }
+}
