@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use lazaret_gate::tls::Key;
 use lazaret_gate::{Platform, PublicKey};
@@ -32,6 +33,8 @@ pub struct Confidential {
     pub quoting: PathBuf,
     /// On TDX, the RTMR0 to expect instead of the computed one.
     pub rtmr0: Option<[u8; 48]>,
+    /// How long a VM may take to attest, if not what its disks and GPUs suggest.
+    pub startup: Option<Duration>,
     /// Nothing is launched without one.
     pub examiner: Option<Arc<dyn Examiner>>,
 }
@@ -48,6 +51,7 @@ impl Confidential {
             vcpu: "EPYC-v4".into(),
             quoting: "/var/run/tdx-qgs/qgs.socket".into(),
             rtmr0: None,
+            startup: None,
             examiner: None,
         }
     }

@@ -8,7 +8,7 @@ use lazaret_runtime::{Confidential, Platform, Reference, Tier};
 use serde::Deserialize;
 use toml::{Table, Value};
 
-use super::{AgentConfig, Config};
+use super::{AgentConfig, Config, Span};
 use crate::refusal::Result;
 
 #[derive(Debug, Deserialize)]
@@ -23,6 +23,7 @@ pub(super) struct ConfidentialConfig {
     firmware: Option<PathBuf>,
     vcpu: Option<String>,
     quoting: Option<PathBuf>,
+    startup: Option<Span>,
     /// By agent, since it follows from the shape of each one's machine.
     #[serde(default)]
     rtmr0: BTreeMap<String, Hex<48>>,
@@ -66,6 +67,7 @@ impl Config {
             (self.program(&written.qemu), self.program(&written.firmware));
         tier.vcpu = written.vcpu.clone().unwrap_or(tier.vcpu);
         tier.quoting = self.program(&written.quoting).unwrap_or(tier.quoting);
+        tier.startup = written.startup.map(|span| span.0);
         Some(tier)
     }
 

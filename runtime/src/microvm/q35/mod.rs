@@ -177,6 +177,7 @@ pub(super) fn launcher(site: Arc<Site>, spec: &Spec) -> Result<Arc<dyn Launcher>
         let disks = design.blueprint.disks.iter().flat_map(fs::metadata).map(|disk| disk.len());
         let rate = design.layout.io.unwrap_or(VERIFYING).min(VERIFYING);
         patience += Duration::from_secs(disks.sum::<u64>() / rate);
+        patience = tee.startup.unwrap_or(patience);
         let unjudged = || Error::invalid("nobody is to appraise these VMs", "Set an `examiner`.");
         Ok::<_, Error>(Guard {
             examiner: tee.examiner.clone().ok_or_else(unjudged)?,
