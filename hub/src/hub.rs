@@ -9,24 +9,26 @@ use lazaret_runtime::Runtime;
 use lazaret_vfio::{Host, Inventory};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::admission::Admission;
 use crate::agents::{Residents, Switchboard};
 use crate::appraiser::Appraiser;
+use crate::cluster::{self, Cluster};
 use crate::governance::Governor;
 use crate::log::witness::{Witness, keep_witnessed};
 use crate::log::{Catalog, Sequencer};
 use crate::refusal::Result;
 use crate::secrets::{Secrets, master};
-use crate::state::{Folder, Keys, Lock};
+use crate::state::{Folder, Keys, Lock, Whereabouts};
 use crate::store::Store;
 use crate::submissions::Submissions;
 use crate::tasks::Tasks;
 
 const HOUSEKEEPING: Duration = Duration::from_secs(30);
 
-/// Everything that does not depend on the configuration's content. So a partner can be revoked,
-/// and the log exported, while that file is broken.
+/// Everything that depends on no more of the configuration than where the store is. So a partner can
+/// be revoked, and the log exported, while that file is broken.
 #[derive(Debug)]
 pub(crate) struct Hub {
     pub(crate) config_path: PathBuf,
@@ -45,7 +47,9 @@ pub(crate) struct Hub {
     pub(crate) residents: Arc<Residents>,
     pub(crate) submissions: Arc<Submissions>,
     pub(crate) gpus: Inventory,
+    pub(crate) cluster: Arc<Cluster>,
     runtime: Mutex<Option<Runtime>>,
+    _following: Option<AbortOnDropHandle<()>>,
     _lock: Lock,
 }
 
@@ -57,27 +61,43 @@ impl Hub {
         lock: Lock,
         most_tasks: usize,
     ) -> Result<Arc<Self>> {
+        let Whereabouts { location, objects, cluster } =
+            folder.whereabouts_to_use(&config_path).await?;
+        crate::backup::remove_drafts(&folder);
         let keys = Arc::new(Keys::open(&folder)?);
         let vault = master::unlock(&folder, &config_path).await?;
-        let store = Store::open(&folder.database()).await?;
+        let store = Store::open(&location, objects).await?;
         let log = Sequencer::open(store.clone(), keys.clone()).await?;
+        let cluster = Cluster::open(&folder, store.clone(), &keys, cluster).await?;
         let secrets = Secrets::new(store.clone(), vault, &config_path);
         let appraiser = Appraiser::new(store.clone());
         let admission = Admission::open(keys.clone(), store.clone(), appraiser.clone()).await?;
         let residents = Residents::open(&folder, store.clone(), admission.clone()).await?;
         let governor = Governor::open(secrets.clone(), keys.clone(), admission.clone()).await?;
-        let tasks = Tasks::new(store.clone(), governor.clone(), residents.clone(), most_tasks);
+        let tasks = Tasks::new(
+            store.clone(),
+            governor.clone(),
+            residents.clone(),
+            cluster.clone(),
+            most_tasks,
+        );
         tasks.recover().await?;
         let submissions = Submissions::open(&folder, store.clone(), admission.clone()).await?;
         let runtime = Mutex::new(None);
-        Ok(Arc::new(Self {
+        let follow = |hub: &std::sync::Weak<Self>| {
+            let following = || tokio::spawn(cluster::follow(hub.clone(), store.clone()));
+            store.is_shared().then(following).map(AbortOnDropHandle::new)
+        };
+        Ok(Arc::new_cyclic(|hub| Self {
+            _following: follow(hub),
             catalog: Catalog::new(store.clone(), keys.clone(), log.clone(), folder.log_index()),
             witness: Witness::new(store.clone(), keys.clone()),
             switchboard: Switchboard::new(admission.clone()),
             config_path,
             folder,
             keys,
-            store,
+            store: store.clone(),
+            cluster,
             secrets,
             log,
             appraiser,
@@ -116,6 +136,9 @@ impl Hub {
                 let _ = hub.admission.record_skipped_refusals().await;
                 let _ = hub.governor.tidy().await;
                 let _ = hub.store.forget_stale(Utc::now()).await;
+                let _ = hub.store.sweep_objects().await;
+                let config = hub.admission.changes().borrow().clone();
+                let _ = hub.tasks.keep_homes(&config, false).await;
                 hub.submissions.tidy().await;
             }
         });
@@ -126,13 +149,19 @@ impl Hub {
     pub(crate) async fn close(&self) -> Result<()> {
         self.tasks.drain(async {}).await;
         self.residents.stop().await;
-        self.tasks.recover().await?;
+        let left = self.tasks.recover().await;
         let runtime = self.runtime.lock().await.take();
         if let Some(runtime) = runtime {
             runtime.close().await;
         }
+        let left = left?;
         self.governor.close().await?;
         self.admission.record_skipped_refusals().await?;
-        self.log.checkpoint().await.map(drop)
+        self.log.checkpoint().await?;
+        let config = self.admission.changes().borrow().clone();
+        if !config.agents.is_empty() {
+            self.tasks.keep_homes(&config, true).await?;
+        }
+        self.cluster.leave(&left).await
     }
 }

@@ -11,7 +11,9 @@ mod admission;
 mod agents;
 mod appraiser;
 mod audit;
+mod backup;
 mod cli;
+mod cluster;
 mod config;
 mod dids;
 mod discovery;
@@ -39,6 +41,7 @@ mod store;
 mod submissions;
 mod tasks;
 mod text;
+mod worker;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 

@@ -4,8 +4,10 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 
+use serde::{Deserialize, Serialize};
+
 /// What went wrong, as far as a protocol or an exit status needs to tell.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Kind {
     /// A wrong call or configuration.
     Usage,
@@ -34,7 +36,7 @@ pub(crate) enum Kind {
     Version,
 }
 
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}")]
 pub(crate) struct Refusal {
     pub(crate) kind: Kind,
@@ -68,13 +70,6 @@ impl Refusal {
     /// A file that the user named, or that the hub keeps, cannot be used.
     pub(crate) fn file(path: &std::path::Path, cause: impl Display) -> Self {
         Kind::Usage.refuse("unusable_file", format!("{}: {cause}", path.display()))
-    }
-}
-
-impl From<sqlx::Error> for Refusal {
-    fn from(error: sqlx::Error) -> Self {
-        tracing::error!("the store failed: {error}");
-        store_unavailable()
     }
 }
 

@@ -38,6 +38,8 @@ impl Hub {
         if count > 0 {
             self.forget_earlier_copies().await?;
         }
+        // Also if an earlier try has erased the rows, and failed at this.
+        self.store.sweep_objects().await?;
         Ok(count)
     }
 
@@ -71,6 +73,9 @@ impl Hub {
     }
 
     async fn expire(&self, config: &Config) -> Result<()> {
+        if !self.store.is_foremost().await? {
+            return Ok(());
+        }
         if let Some(kept) = config.retention.payloads {
             self.erase(Erasable::EndedBefore(Utc::now() - kept.0), By::Expiry).await?;
         }

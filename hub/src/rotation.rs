@@ -10,6 +10,7 @@ use crate::hub::Hub;
 use crate::log::Event;
 use crate::refusal::{Refusal, Result};
 use crate::state::{Keys, Ring};
+use crate::store::Topic;
 
 static TURN: Mutex<()> = Mutex::const_new(());
 
@@ -31,13 +32,16 @@ impl Hub {
         let hub = self.clone();
         // Apart from the request, so that hanging up cannot leave it half done.
         let changing = tokio::spawn(async move {
-            let _turn = TURN.lock().await;
+            let _turn = (TURN.lock().await, hub.keys.lock()?);
+            hub.keys.reread();
             // The stored checkpoint must not rest on a key that is about to be withdrawn.
             hub.log.checkpoint().await?;
             let ring = change(&hub.keys)?;
             hub.store.log(Event::KeysChanged { keys: &ring.statement }.entry()?).await?;
             hub.keys.adopt(ring)?;
             hub.admission.reconsider();
+            hub.store.announce(Topic::Keys).await?;
+            hub.store.settled().await;
             hub.log.checkpoint().await.map(drop)
         });
         changing.await.map_err(Refusal::internal)?

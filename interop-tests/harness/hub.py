@@ -56,10 +56,10 @@ def eventually(probe: Callable[[], T]) -> T:
 
 
 class Hub:
-    """`config` is everything but `listen`, which is a free port that a restart keeps."""
+    """`config` is everything but `database` and `listen`, which is a free port that a restart keeps."""
 
-    def __init__(self, folder: Path, config: str) -> None:
-        self.folder, self.port, self.url, self.did = folder, 0, "", ""
+    def __init__(self, folder: Path, config: str, database: str | None = None, host: str = "127.0.0.1") -> None:
+        self.folder, self.database, self.host, self.port, self.url, self.did = folder, database, host, 0, "", ""
         self.process: subprocess.Popen[str] | None = None
         # What `serve` is run through.
         self.launcher: list[str] = []
@@ -67,7 +67,8 @@ class Hub:
 
     def configure(self, config: str) -> None:
         self.config = textwrap.dedent(config)
-        self.write("lazaret.toml", f'listen = "127.0.0.1:{self.port}"\n{self.config}')
+        database = f'database = "{self.database}"\n' if self.database else ""
+        self.write("lazaret.toml", f'listen = "{self.host}:{self.port}"\n{database}{self.config}')
 
     def write(self, name: str, content: str) -> Path:
         path = self.folder / name
@@ -85,18 +86,22 @@ class Hub:
             command, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
         )
 
-    def start(self) -> "Hub":
-        self.configure(self.config)
+    def launch(self, *args: str) -> Any:
+        """Starts a command that goes on, and returns what it says when it is ready."""
         with (self.folder / "stderr").open("a") as stderr:
-            command = [*self.launcher, str(BINARY), "serve", "--json"]
+            command = [*self.launcher, str(BINARY), "--json", *args]
             self.process = subprocess.Popen(
                 command, cwd=self.folder, stdout=subprocess.PIPE, stderr=stderr, text=True
             )
         assert self.process.stdout
         with self.process.stdout as stdout:
             line = stdout.readline()
-        assert line, f"the hub did not start: {self.stderr()}"
-        ready = json.loads(line)
+        assert line, f"it did not start: {self.stderr()}"
+        return json.loads(line)
+
+    def start(self) -> "Hub":
+        self.configure(self.config)
+        ready = self.launch("serve")
         self.url, self.did, self.port = ready["url"], ready["did"], int(ready["listen"].rsplit(":")[-1])
         return self
 

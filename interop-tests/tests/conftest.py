@@ -4,18 +4,23 @@ import re
 
 import pytest
 
+from harness.cluster import Cluster
 from harness.governed import Api, pointed_at
 from harness.hub import AGENTS, Hub
+from harness.postgres import PROGRAMS, serving
 from harness.upstream import Upstream
 
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests marked long")
+    parser.addoption("--postgres", action="store_true", help="give each hub PostgreSQL in place of SQLite")
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--long"):
         items[:] = [item for item in items if not item.get_closest_marker("long")]
+    if config.getoption("--postgres"):
+        items[:] = [item for item in items if not item.get_closest_marker("own_store")]
 
 
 @pytest.fixture(scope="session")
@@ -30,12 +35,34 @@ def needs():
     return check
 
 
+@pytest.fixture(scope="session")
+def postgres(needs, tmp_path_factory):
+    needs(PROGRAMS.exists(), "PostgreSQL, which interop-tests/run installs")
+    with serving(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture
+def new_cluster(postgres, tmp_path_factory):
+    """Makes clusters, with no replica yet, that last for one test."""
+    with contextlib.ExitStack() as stack:
+
+        def make(config=AGENTS, settings="", database=True):
+            database = postgres.new_database() if database is True else database
+            return stack.enter_context(Cluster(tmp_path_factory.mktemp("cluster"), config, database, settings))
+
+        yield make
+
+
 @contextlib.contextmanager
-def hubs(tmp_path_factory):
+def hubs(request, tmp_path_factory):
+    server = request.config.getoption("--postgres") and request.getfixturevalue("postgres")
     with contextlib.ExitStack() as stack:
 
         def make(config=AGENTS):
-            hub = Hub(tmp_path_factory.mktemp("hub"), config)
+            hub = Hub(tmp_path_factory.mktemp("hub"), config, server.new_database() if server else None)
+            if server:
+                stack.callback(server.drop, hub.database)
             stack.callback(hub.stop)
             return hub
 
@@ -43,16 +70,16 @@ def hubs(tmp_path_factory):
 
 
 @pytest.fixture
-def new_hub(tmp_path_factory):
+def new_hub(request, tmp_path_factory):
     """Makes hubs, not yet started, that last for one test."""
-    with hubs(tmp_path_factory) as make:
+    with hubs(request, tmp_path_factory) as make:
         yield make
 
 
 @pytest.fixture(scope="module")
-def module_hub(tmp_path_factory):
+def module_hub(request, tmp_path_factory):
     """Makes hubs, not yet started, that a module's tests share."""
-    with hubs(tmp_path_factory) as make:
+    with hubs(request, tmp_path_factory) as make:
         yield make
 
 

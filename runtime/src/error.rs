@@ -33,6 +33,9 @@ pub enum Error {
     /// A confidential VM did not prove what it runs, and was destroyed before it got anything.
     #[error("the confidential VM did not attest: {0}")]
     Unattested(String),
+    /// The connection to this worker has ended, and with it all that ran there.
+    #[error("the worker {0} was lost")]
+    WorkerLost(String),
     /// No GPU could be leased.
     #[error(transparent)]
     Gpus(#[from] lazaret_vfio::Error),
@@ -64,7 +67,7 @@ impl Error {
             Self::Gpus(error) => error.code(),
             Self::Invalid { .. } => "sandbox_invalid",
             Self::Blocked { .. } => "sandbox_blocked",
-            Self::Launch(_) | Self::Io { .. } => "sandbox_failed",
+            Self::Launch(_) | Self::WorkerLost(_) | Self::Io { .. } => "sandbox_failed",
             Self::Stale => "snapshot_stale",
             Self::Files(_) => "sandbox_files",
             Self::Unreachable(_) => "server_unreachable",

@@ -87,6 +87,11 @@ impl Pool {
         self.shelf.template.saves_memory()
     }
 
+    /// Whether [`Pool::restore`] could bring back the memory of this one.
+    pub fn fits(&self, saved: &Saved) -> bool {
+        self.shelf.template.fits(saved)
+    }
+
     /// A new sandbox that goes on from where another was saved, to be put to use with
     /// [`Sandbox::serve`]. Fails with [`Error::Stale`] if that one's memory does not fit this pool.
     pub async fn restore(&self, saved: &Saved) -> Result<Sandbox, Error> {

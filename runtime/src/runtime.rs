@@ -39,6 +39,22 @@ impl Runtime {
         Pool::fill(template.with_snapshot().await?, size).await
     }
 
+    /// Checks `spec` and copies its files, for pools on workers.
+    #[cfg(target_os = "linux")]
+    pub async fn portable(&self, spec: Spec) -> Result<Arc<crate::remote::Portable>, Error> {
+        spec.validate()?;
+        let site = self.site.clone();
+        let staging =
+            tokio::task::spawn_blocking(move || crate::remote::Portable::stage(site, spec));
+        staging.await.trying_to("prepare an agent")?
+    }
+
+    /// Runs sandboxes for one hub elsewhere.
+    #[cfg(target_os = "linux")]
+    pub fn workshop(&self, host: crate::remote::Host) -> crate::remote::Workshop {
+        crate::remote::Workshop::new(self.site.clone(), host)
+    }
+
     /// Builds the measured guest of an agent on the `confidential` tier, as a pool would, and
     /// copies its files into a folder if one is given. It needs no TEE and launches nothing.
     pub async fn build(&self, spec: Spec, into: Option<PathBuf>) -> Result<Built, Error> {
@@ -65,7 +81,10 @@ impl Runtime {
 
 #[cfg(target_os = "linux")]
 impl Site {
-    fn launcher(self: Arc<Self>, spec: &Spec) -> Result<Arc<dyn crate::tier::Launcher>, Error> {
+    pub(crate) fn launcher(
+        self: Arc<Self>,
+        spec: &Spec,
+    ) -> Result<Arc<dyn crate::tier::Launcher>, Error> {
         match spec.tier {
             crate::Tier::Process => crate::process::launcher(self, spec),
             crate::Tier::Gvisor => crate::gvisor::launcher(self, spec),

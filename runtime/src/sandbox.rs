@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use lazaret_guest_protocol::mux::Stream;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::session::Session;
 use crate::{Attested, Egress, Error, Input, Outcome, Printed, Run, Server, Stdin, Tier};
@@ -33,13 +33,17 @@ pub struct Facts {
     /// The PCI address of each GPU that it has.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gpus: Vec<String>,
+    /// The worker that runs it, if the hub does not. All else here but its id, its tier, its code,
+    /// its root and what it has proved is then that worker's word.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub worker: Option<String>,
     /// What a confidential VM has proved.
     #[serde(skip)]
     pub attested: Option<Arc<Attested>>,
 }
 
 /// How memory and process limits are held.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Enforcement {
@@ -65,6 +69,7 @@ impl fmt::Display for Enforcement {
 pub struct Sandbox {
     pub(crate) facts: Facts,
     pub(crate) inside: Inside,
+    pub(crate) machine: std::sync::Weak<dyn crate::tier::Machine>,
 }
 
 pub(crate) enum Inside {
@@ -76,6 +81,13 @@ impl Sandbox {
     /// What the host knows of this sandbox.
     pub fn facts(&self) -> &Facts {
         &self.facts
+    }
+
+    /// Has a sandbox on a worker keep something until it ends, however it is used.
+    pub fn hold(&self, thing: impl std::any::Any + Send) {
+        if let Some(machine) = self.machine.upgrade() {
+            machine.hold(Box::new(thing));
+        }
     }
 
     /// Binds a task to a sandbox in [`Mode::Command`](crate::Mode::Command). The time limit counts from here.

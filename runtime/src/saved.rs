@@ -14,6 +14,8 @@ const FORMAT: u32 = 1;
 /// Written last, so a folder that has it is whole.
 const RECORD: &str = "saved.json";
 const WORKSPACE: &str = "workspace.tar";
+/// Those that are not the tier's.
+pub(crate) const OWN_FILES: &[&str] = &[RECORD, WORKSPACE];
 
 /// What [`Server::save`](crate::Server::save) wrote.
 #[derive(Clone, Debug)]

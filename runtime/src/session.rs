@@ -113,6 +113,10 @@ impl Session {
     pub(crate) async fn wind_up(&self, outcome: Outcome) -> Outcome {
         use Outcome::{Exited, Forbidden, LimitExceeded, Signalled};
         self.gate.close();
+        let refreshed = tokio::time::timeout(LAST_REPORT, self.machine.refresh()).await;
+        if let (Ok(Err(lost)), Outcome::Fault(_)) = (refreshed, &outcome) {
+            return Outcome::Fault(lost.to_string());
+        }
         let measured = self.exceeded();
         // A guest reports before it tells of an end, and only a guest can tell of these.
         if !matches!(
@@ -133,6 +137,8 @@ impl Session {
         let mut pause = FIRST_READING;
         loop {
             tokio::time::sleep(pause).await;
+            // If its worker is lost, so is its channel.
+            let _ = self.machine.refresh().await;
             if self.terms.sampled {
                 self.meter.read();
             }

@@ -59,7 +59,7 @@ impl fmt::Display for Tier {
 }
 
 /// How the command is used.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Mode {
     /// It does one task and exits: see [`Sandbox::run`](crate::Sandbox::run).
@@ -147,7 +147,7 @@ pub struct Gvisor {
 }
 
 /// What one sandbox may use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Limits {
     /// Time from binding a task to its end; for a server, the time it may take to accept a
@@ -224,6 +224,8 @@ pub struct Spec {
     /// Devices to pass through. A sandbox that has them is launched only when it is asked for.
     pub gpus: Option<Gpus>,
     pub(crate) tools: Option<BTreeMap<String, String>>,
+    /// It is launched for a hub elsewhere, which appraises its confidential VMs.
+    pub(crate) is_relayed: bool,
 }
 
 impl Spec {
@@ -248,6 +250,7 @@ impl Spec {
             confidential: None,
             gpus: None,
             tools: None,
+            is_relayed: false,
         }
     }
 

@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use lazaret_guest_protocol::{MOST_STDERR, Purpose, Sampled, Setup, Start, frame};
-use lazaret_vfio::Lease;
 use tokio::time::timeout;
 
 use crate::error::Context;
 use crate::sandbox::Inside;
 use crate::session::{Session, Terms};
 use crate::snapshots::{Shelved, Snapshot};
-use crate::tier::{Launcher, Restorer};
+use crate::tier::{Extras, Launcher, Restorer};
 use crate::{
     Attested, Enforcement, Error, Examiner, Facts, Gpus, Limits, Mode, Sandbox, Saved, Server,
     Spec, files, server,
@@ -30,6 +29,8 @@ pub(crate) struct Template {
     wants_snapshot: bool,
     snapshot: Option<Snapshot>,
     gpus: Option<Gpus>,
+    /// A worker leases them, from its own inventory.
+    is_remote: bool,
     /// Each launch that waits for GPUs holds a clone.
     waiting: Arc<()>,
     examiner: Option<Arc<dyn Examiner>>,
@@ -80,9 +81,18 @@ impl Template {
             wants_snapshot,
             snapshot: None,
             gpus,
+            is_remote: false,
             waiting: Arc::default(),
             examiner,
         }
+    }
+
+    pub(crate) fn on_a_worker(self) -> Self {
+        Self { is_remote: true, ..self }
+    }
+
+    pub(crate) fn fits(&self, saved: &Saved) -> bool {
+        saved.has_memory() && saved.fingerprint() == self.terms.fingerprint.as_deref()
     }
 
     /// Finds or makes the snapshot, where the tier has them and the agent wants one.
@@ -115,7 +125,7 @@ impl Template {
     /// Boots one machine and saves it once its program waits. False if that never happens: each
     /// sandbox then boots for itself, and whoever uses it sees what the program does.
     async fn freeze(&self, folder: &Path) -> Result<bool, Error> {
-        let session = self.patiently(self.boot(&new_id(), None)).await?;
+        let session = self.patiently(self.boot(&new_id(), Extras::default())).await?;
         // So the guest keeps what its program does as it starts, for each clone to report.
         session.gate.witness.dismiss();
         let listening = async {
@@ -154,11 +164,15 @@ impl Template {
 
     /// A sandbox, unless it would have to wait for GPUs that tasks are using.
     pub(crate) async fn prove(&self) -> Result<Option<Sandbox>, Error> {
-        let Some(gpus) = &self.gpus else { return self.launch_with(None).await.map(Some) };
-        match gpus.lease_if_free().await? {
-            None => Ok(None),
-            lease => self.launch_with(lease).await.map(Some),
-        }
+        let lease = match &self.gpus {
+            None => None,
+            Some(_) if self.is_remote => return Ok(None),
+            Some(gpus) => match gpus.lease_if_free().await? {
+                None => return Ok(None),
+                lease => lease,
+            },
+        };
+        self.launch_with(Extras { lease, ..Extras::default() }).await.map(Some)
     }
 
     pub(crate) async fn launch(&self, partner: Option<&str>) -> Result<Sandbox, Error> {
@@ -180,18 +194,21 @@ impl Template {
         Ok(sandbox)
     }
 
-    async fn lease(&self, partner: Option<&str>) -> Result<Option<Lease>, Error> {
-        let Some(gpus) = &self.gpus else { return Ok(None) };
-        let _waiting = self.waiting.clone();
-        gpus.lease(partner).await.map(Some)
+    async fn lease(&self, partner: Option<&str>) -> Result<Extras, Error> {
+        let mut extras = Extras { partner: partner.map(String::from), ..Extras::default() };
+        if let Some(gpus) = self.gpus.as_ref().filter(|_| !self.is_remote) {
+            let _waiting = self.waiting.clone();
+            extras.lease = Some(gpus.lease(partner).await?);
+        }
+        Ok(extras)
     }
 
-    async fn launch_with(&self, lease: Option<Lease>) -> Result<Sandbox, Error> {
+    async fn launch_with(&self, extras: Extras) -> Result<Sandbox, Error> {
         let id = new_id();
         let opening = async {
             match &self.snapshot {
                 Some(snapshot) => self.wake(&id, snapshot.folder()).await,
-                None => self.boot(&id, lease).await,
+                None => self.boot(&id, extras).await,
             }
         };
         let session = self.patiently(opening).await?;
@@ -199,10 +216,10 @@ impl Template {
     }
 
     pub(crate) async fn restore(&self, saved: &Saved) -> Result<Sandbox, Error> {
-        let Some(fingerprint) = saved.fingerprint() else {
+        if !saved.has_memory() {
             return self.restore_files(saved, None).await;
-        };
-        if self.terms.fingerprint.as_deref() != Some(fingerprint) {
+        }
+        if !self.fits(saved) {
             return Err(Error::Stale);
         }
         let id = new_id();
@@ -215,9 +232,9 @@ impl Template {
         saved: &Saved,
         partner: Option<&str>,
     ) -> Result<Sandbox, Error> {
-        let (id, lease) = (new_id(), self.lease(partner).await?);
+        let (id, extras) = (new_id(), self.lease(partner).await?);
         // Never from the snapshot, in which the program has started without these files.
-        let session = self.patiently(self.boot(&id, lease)).await?;
+        let session = self.patiently(self.boot(&id, extras)).await?;
         let workspace = saved.workspace();
         let limit = self.terms.patience + self.terms.limits.timeout;
         timeout(limit, files::import(&session.opener, "/", &workspace))
@@ -226,8 +243,8 @@ impl Template {
         self.finish(id, session, true).await
     }
 
-    async fn boot(&self, id: &str, lease: Option<Lease>) -> Result<Session, Error> {
-        let launched = self.launcher.clone().launch_with(id, lease).await?;
+    async fn boot(&self, id: &str, extras: Extras) -> Result<Session, Error> {
+        let launched = self.launcher.clone().launch_with(id, extras).await?;
         Session::open(launched, &*self.launcher, &self.setup, self.terms.clone()).await
     }
 
@@ -240,11 +257,13 @@ impl Template {
         let control = self.patiently(session.control()).await?;
         let mut facts = Facts { id, ..self.launcher.facts() };
         session.machine.describe(&mut facts);
+        session.machine.refresh().await?;
+        let machine = Arc::downgrade(&session.machine);
         let inside = match lasting {
             true => Inside::Server(Server::start(session, control)),
             false => Inside::Command(session, control),
         };
-        Ok(Sandbox { facts, inside })
+        Ok(Sandbox { facts, inside, machine })
     }
 
     async fn patiently<T>(&self, step: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {

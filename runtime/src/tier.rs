@@ -13,6 +13,17 @@ use crate::{ByteStream, Error, Facts, Usage};
 pub(crate) type Pending<'a, T> = Pin<Box<dyn Future<Output = Result<T, Error>> + Send + 'a>>;
 pub(crate) type Launching = Pending<'static, Launched>;
 
+/// What one launch is given.
+#[derive(Default)]
+pub(crate) struct Extras {
+    /// GPUs, which it holds until its hypervisor is gone.
+    pub(crate) lease: Option<Lease>,
+    /// Against whom a worker counts those.
+    pub(crate) partner: Option<String>,
+    /// On a worker, the key that a confidential VM is to obey.
+    pub(crate) hub_key: Option<crate::PublicKey>,
+}
+
 /// Makes the sandboxes of one agent.
 pub(crate) trait Launcher: Send + Sync {
     /// What is true of each of them. The id is left empty.
@@ -21,8 +32,8 @@ pub(crate) trait Launcher: Send + Sync {
     /// Starts a guest. Dropping the future must leave nothing behind.
     fn launch(self: Arc<Self>, id: &str) -> Launching;
 
-    /// The same with GPUs, which it holds until its hypervisor is gone.
-    fn launch_with(self: Arc<Self>, id: &str, _: Option<Lease>) -> Launching {
+    /// The same, for the tiers that need more.
+    fn launch_with(self: Arc<Self>, id: &str, _: Extras) -> Launching {
         self.launch(id)
     }
 
@@ -64,6 +75,14 @@ pub(crate) trait Machine: Send + Sync {
 
     /// What it has used, as measured by the host.
     fn usage(&self) -> Usage;
+
+    /// Brings those two up to date, where they are measured elsewhere.
+    fn refresh(&self) -> Pending<'_, ()> {
+        Box::pin(std::future::ready(Ok(())))
+    }
+
+    /// One on a worker keeps this until it has ended.
+    fn hold(&self, _: Box<dyn std::any::Any + Send>) {}
 
     /// Adds what is true of this one alone.
     fn describe(&self, _: &mut Facts) {}

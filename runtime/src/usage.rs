@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::tier::Machine;
 
 /// What a sandbox has used. On tiers with a hypervisor, that program's own use is part of it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Usage {
     /// Processor time.

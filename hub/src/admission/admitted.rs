@@ -34,6 +34,7 @@ pub(crate) struct Admitted {
     url: Option<String>,
     behalf: Option<Arc<Behalf>>,
     replay: Option<Arc<Player>>,
+    is_forwarded: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -63,7 +64,7 @@ pub(super) fn allowances((basis, terms): (&Basis, &Standing)) -> Vec<Allowance> 
 impl Admitted {
     pub(super) fn new(agent: Arc<Agent>, sender: Sender, changes: Option<Changes>) -> Self {
         let (attested, facts, url, behalf, replay) = Default::default();
-        Self { agent, sender, attested, changes, facts, url, behalf, replay }
+        Self { agent, sender, attested, changes, facts, url, behalf, replay, is_forwarded: false }
     }
 
     pub(super) fn identified(
@@ -87,6 +88,23 @@ impl Admitted {
 
     pub(super) fn at(self, url: &str, behalf: Option<Arc<Behalf>>) -> Self {
         Self { url: Some(url.into()), behalf, ..self }
+    }
+
+    pub(super) fn forwarded(self) -> Self {
+        Self { is_forwarded: true, ..self }
+    }
+
+    /// Whether its request came to this very hub, and not from an operator, a task or another replica.
+    pub(crate) fn is_from_outside(&self) -> bool {
+        self.url.is_some() && self.parent().is_none() && !self.is_forwarded
+    }
+
+    /// Returns once a revocation at another replica would have been heard of.
+    pub(crate) async fn confirmed(&self) -> Result<(), Refusal> {
+        match &self.sender {
+            Sender::Identified(_, admission) => admission.store.current().await,
+            _ => Ok(()),
+        }
     }
 
     /// Its task's actions are answered from a recording.
@@ -335,18 +353,7 @@ impl Admission {
             Err(refusal) => return refusal,
         };
         terms.agents.retain(|_| pass.granted);
-        let caller = basis.caller();
-        let grant = Grant::new(basis, None, terms.expires);
-        let who = Identified {
-            caller,
-            grant,
-            terms,
-            signers: Vec::new(),
-            by_token: false,
-            bound_to: None,
-            signed_head: None,
-            document: None,
-        };
+        let who = Identified::of(Grant::new(basis, None, terms.expires), terms);
         let admitted = Admitted::identified(agent, who, None, self, changes);
         Admitted { facts: pass.caller.into(), ..admitted }.withdrawn().await
     }

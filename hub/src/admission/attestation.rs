@@ -23,7 +23,7 @@ const NONCE_LIFETIME: TimeDelta = TimeDelta::minutes(2);
 const LARGEST_SUBMISSION: usize = 8 << 20;
 
 /// A good EAR token on a request that its key signed.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Attested {
     /// The log entry of the appraisal.
     pub(crate) appraisal: Hash,
@@ -118,6 +118,12 @@ impl Admission {
             );
         };
         let ear = match self.read_ear(token) {
+            Ok(ear) if self.is_void(ear.iat) => {
+                return refuse(
+                    "attestation_expired",
+                    "the hub has been restored since; attest again".to_owned(),
+                );
+            }
             Ok(ear) => ear,
             Err(error @ lazaret_identity::Error::TokenExpired { .. }) => {
                 return refuse("attestation_expired", format!("{error}; attest again"));

@@ -17,7 +17,7 @@ use crate::refusal::{Kind, Refusal, Result};
 /// It is logged for good.
 const LONGEST: usize = 24 << 10;
 
-#[derive(Debug)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Behalf {
     pub(crate) token: String,
     pub(crate) claims: OnBehalfOf,

@@ -82,13 +82,13 @@ impl Admission {
         agent: &Arc<Agent>,
         parent: Parent,
     ) -> Result<Admitted> {
-        match self.check_call(site, agent, parent.clone()) {
+        match self.check_call(site, agent, parent.clone()).await {
             Err(refusal) => Err(parent.refuse(&agent.name, refusal).await),
             admitted => admitted,
         }
     }
 
-    fn check_call(
+    async fn check_call(
         self: &Arc<Self>,
         site: &Site,
         agent: &Arc<Agent>,
@@ -118,7 +118,7 @@ impl Admission {
             Pass { basis: above.basis.clone(), granted, caller: facts.into(), ..Pass::default() };
         let calling = Calling { caller, parent, pass, allowances, admission: self.clone() };
         let admitted = Admitted::new(agent.clone(), Sender::Task(calling.into()), None);
-        self.rates.take(&site.config, &admitted).map(|()| admitted)
+        self.rates.take(&site.config, &admitted, &self.store).await.map(|()| admitted)
     }
 }
 

@@ -28,7 +28,7 @@ pub(super) struct Ear {
     iss: Did,
     aud: String,
     pub(super) sub: Did,
-    iat: i64,
+    pub(super) iat: i64,
     pub(super) exp: i64,
     pub(super) cnf: Confirmation,
     submods: BTreeMap<String, Submodule>,

@@ -39,6 +39,13 @@ pub(super) struct Identified {
 }
 
 impl Identified {
+    /// One that has shown nothing more.
+    pub(super) fn of(grant: Arc<Grant>, terms: Standing) -> Self {
+        let (signers, by_token, bound_to, signed_head, document) = Default::default();
+        let caller = grant.basis.caller();
+        Self { caller, grant, terms, signers, by_token, bound_to, signed_head, document }
+    }
+
     /// What an entry that rests on it keeps, less the request.
     pub(super) fn keeping(&self) -> Keeping {
         self.grant.keeping.clone().with("holder", self.document.as_deref().and_then(kept_document))
@@ -191,7 +198,8 @@ impl Admission {
                 "this signature or proof was used before; make a new one, with a new nonce";
             return Err(Kind::Unauthenticated.refuse("signature_replayed", message));
         }
-        let caller = known.insert(grant.basis.caller()).clone();
+        *known = Some(grant.basis.caller());
+        self.store.current().await?;
         let mut terms = self.standing(&grant.basis)?;
         if grant.basis.has_status() {
             let mut status = pin!(self.check_status(&grant.basis, Freshness::Usual));
@@ -210,7 +218,6 @@ impl Admission {
             let message = format!("the credential expired at {}", terms.expires);
             return Err(Kind::Unauthenticated.refuse("credential_expired", message));
         }
-        let (by_token, bound_to, signed_head) = Default::default();
-        Ok(Identified { caller, grant, terms, signers, by_token, bound_to, signed_head, document })
+        Ok(Identified { signers, document, ..Identified::of(grant, terms) })
     }
 }

@@ -23,6 +23,7 @@ mod status;
 mod submitters;
 mod tokens;
 mod verifier;
+mod voucher;
 pub(crate) mod wire;
 
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
@@ -68,6 +69,8 @@ pub(crate) struct Admission {
     appraiser: Arc<Appraiser>,
     /// Held for each of the operator's changes.
     changing: Mutex<()>,
+    /// Held to read the roster, so that an older one never takes the place of a newer.
+    reading: Mutex<()>,
     changes: watch::Sender<Arc<Config>>,
 }
 
@@ -114,6 +117,7 @@ impl Admission {
             rates: rates::Rates::default(),
             appraiser,
             changing: Mutex::default(),
+            reading: Mutex::default(),
             changes: watch::Sender::default(),
         }))
     }
@@ -132,16 +136,25 @@ impl Admission {
         self.changes.send_replace(site.config.clone());
     }
 
-    fn adopt(&self, roster: Roster) {
+    /// Puts the operator's decisions in force as they are stored.
+    pub(crate) async fn reread(&self) -> Result<()> {
+        let _turn = self.reading.lock().await;
+        let roster = Roster::read(&self.store).await?;
         let mut in_force = self.in_force.write().unwrap_or_else(PoisonError::into_inner);
         (in_force.roster, in_force.version) = (roster.into(), in_force.version + 1);
         drop(in_force);
         self.reconsider();
+        Ok(())
     }
 
     /// Has what was admitted earlier looked at again.
     pub(crate) fn reconsider(&self) {
         self.changes.send_modify(|_| ());
+    }
+
+    /// Whether something that the hub signed at this second is from before it was restored.
+    fn is_void(&self, issued: i64) -> bool {
+        self.store.restored().is_some_and(|restored| issued < restored.timestamp())
     }
 
     fn in_force(&self) -> RwLockReadGuard<'_, InForce> {
@@ -182,7 +195,7 @@ impl Admission {
                 }
             };
             policies::check(&site.config, &agent.config, || admitted.facts().clone())?;
-            self.rates.take(&site.config, &admitted)?;
+            self.rates.take(&site.config, &admitted, &self.store).await?;
             Ok(admitted.at(&site.url, behalf?))
         })
         .await

@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Admission;
-use super::roster::Roster;
 use crate::config::{Config, Quota};
 use crate::log::Event;
 use crate::refusal::{Kind, Refusal, Result};
@@ -143,11 +142,13 @@ impl Admission {
         // Apart from the request, so that hanging up cannot leave it stored and not in force.
         let changing = tokio::spawn(async move {
             let _turn = this.changing.lock().await;
+            this.store.current().await?;
             let changed = change.await?;
-            this.adopt(Roster::read(&this.store).await.map_err(|refusal| {
+            this.reread().await.map_err(|refusal| {
                 let message = "the change is stored, and not in force until this command succeeds or the hub restarts";
                 Refusal { message: message.into(), ..refusal }
-            })?);
+            })?;
+            this.store.settled().await;
             Ok(changed)
         });
         changing.await.map_err(Refusal::internal)?

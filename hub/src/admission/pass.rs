@@ -105,6 +105,7 @@ impl Admission {
     ) -> Result<Hearing> {
         let Some(basis) = &pass.basis else { return Ok(Hearing::Nothing) };
         let terms = async {
+            self.store.current().await?;
             self.standing(basis)?;
             self.check_status(basis, Freshness::Ahead).await?;
             self.standing(basis)

@@ -1,14 +1,17 @@
-//! How often callers may be admitted. The counts are not stored, so a restart begins them again.
+//! How often callers may be admitted. A lone hub does not store the counts, so a restart begins
+//! them again.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use chrono::{DateTime, Utc};
 use tokio::time::Instant;
 
 use super::Admitted;
-use crate::config::Config;
+use crate::config::{Cap, Config};
 use crate::refusal::{Kind, Result};
+use crate::store::{Allowance, Span, Store};
 
 /// Whose count it is, by kind and name, and its period.
 type Key = (&'static str, String, Duration);
@@ -20,7 +23,12 @@ pub(super) struct Rates(Mutex<HashMap<Key, (u64, Instant)>>);
 impl Rates {
     /// A request that its partner's rate refuses does not count against the agent's, so one
     /// partner can take no more of that than its own allows.
-    pub(super) fn take(&self, config: &Config, admitted: &Admitted) -> Result<()> {
+    pub(super) async fn take(
+        &self,
+        config: &Config,
+        admitted: &Admitted,
+        store: &Store,
+    ) -> Result<()> {
         let name = &admitted.agent().name;
         let of_agent = config.agents.get(name).map(|agent| &agent.budget);
         if of_agent.is_none_or(|budget| budget.requests.0.is_empty())
@@ -36,17 +44,29 @@ impl Rates {
             caps.map(move |cap| ((whose, name.clone(), cap.per.unwrap_or_default()), cap))
         });
         let (caps, now): (Vec<_>, _) = (caps.collect(), Instant::now());
+        let refuse = |((whose, ..), cap): &(Key, &Cap), left: Duration| {
+            let (most, seconds) = (&cap.written, left.as_secs() + 1);
+            let message =
+                format!("the {whose}'s budget allows {most} requests; try again in {seconds}s");
+            Err(Kind::Quota.refuse("rate_limited", message))
+        };
+        if store.is_shared() && !caps.is_empty() {
+            let allowance = |((whose, name, period), cap): &(Key, &Cap)| Allowance {
+                name: format!("requests {} {whose} {name}", period.as_millis()),
+                most: cap.most.try_into().unwrap_or(u32::MAX),
+                span: Span::Every(*period),
+            };
+            let used_up = store.count_request(caps.iter().map(allowance).collect()).await?;
+            let left = |ends: DateTime<Utc>| (ends - Utc::now()).to_std().unwrap_or_default();
+            let used_up = used_up.and_then(|(at, ends)| Some((caps.get(at)?, left(ends))));
+            return used_up.map_or(Ok(()), |(cap, left)| refuse(cap, left));
+        }
         let mut counts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        for (key, cap) in &caps {
+        for one @ (key, cap) in &caps {
             let (used, ends) =
                 counts.get(key).copied().filter(|(_, ends)| *ends > now).unwrap_or((0, now));
             if used >= cap.most {
-                let (whose, seconds) = (key.0, (ends - now).as_secs() + 1);
-                let message = format!(
-                    "the {whose}'s budget allows {} requests; try again in {seconds}s",
-                    cap.written
-                );
-                return Err(Kind::Quota.refuse("rate_limited", message));
+                return refuse(one, ends - now);
             }
         }
         for (key, _) in caps {

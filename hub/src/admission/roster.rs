@@ -1,6 +1,6 @@
 //! The operator's decisions as they stand, and whether a basis still counts under them.
 //!
-//! They are held in memory, and read again from the store after each change.
+//! They are held in memory, and read again from the store after each change, at any replica.
 
 use std::collections::HashMap;
 

@@ -83,6 +83,10 @@ impl Admission {
         };
         let claims: Claims =
             jws::verify_jwt(token, TYP, signers, &self.keys.did, Utc::now()).map_err(refused)?;
+        if self.is_void(claims.iat) {
+            let message = "the hub has been restored since it issued this token; `lazaret token` prints a new one";
+            return Err(Kind::Unauthenticated.refuse("invalid_token", message));
+        }
         let agents = Some(claims.scope.split(' ').map(String::from).collect());
         let expires = DateTime::from_timestamp(claims.exp, 0).unwrap_or_default();
         let grant = Grant::new(claims.basis, agents, claims.basis_expires);

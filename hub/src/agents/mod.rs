@@ -13,6 +13,7 @@ mod sandboxes;
 mod schemes;
 mod site;
 mod spec;
+mod supply;
 pub(crate) mod tools;
 mod undoing;
 mod usage;
@@ -36,6 +37,7 @@ pub(crate) use residents::{
 pub(crate) use sandboxes::{Sandboxes, bound_to, bound_to_resident};
 pub(crate) use site::Site;
 pub(crate) use spec::for_building;
+pub(crate) use supply::Supply;
 pub(crate) use undoing::Undone;
 pub(crate) use usage::Used;
 

@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use lazaret_broker::{Broker, SecretBinding};
-use lazaret_runtime::{Error, Facts, Pool, Sandbox, Saved, Tier};
+use lazaret_runtime::{Error, Facts, Sandbox, Saved, Tier};
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use super::tools::Toolbox;
-use super::{Gateway, GuestRecord, Loader, Observer, Residents, Switchboard};
+use super::{Gateway, GuestRecord, Loader, Observer, Residents, Supply, Switchboard};
 use crate::config::{AgentConfig, Limits};
 use crate::governance::{Governor, Occupants, Rulebook};
 use crate::log::{Event, Restored};
@@ -25,7 +25,7 @@ const GPU_PATIENCE: Duration = Duration::from_secs(3);
 pub(crate) struct Sandboxes {
     pub(super) agent: String,
     /// `None` once it is shut.
-    pool: Mutex<Option<Arc<Pool>>>,
+    pool: Mutex<Option<Arc<Supply>>>,
     saves_memory: bool,
     submitted: Option<Arc<Origin>>,
     pub(super) tier: Tier,
@@ -73,7 +73,7 @@ impl Sandboxes {
         };
         let simulated = spec.confidential.as_ref().is_some_and(|tier| tier.simulated);
         let size = if loader.serving { config.pool.unwrap_or(usual_pool) } else { 0 };
-        let pool = loader.hub.runtime().await?.pool(spec, size.into()).await?;
+        let pool = Supply::new(loader.hub, spec, size.into()).await?;
         let most = config.limits.sandboxes();
         Ok(Arc::new(Self {
             agent: name.into(),
@@ -104,7 +104,7 @@ impl Sandboxes {
         self.unloaded.cancel();
     }
 
-    fn pool(&self) -> Result<Arc<Pool>> {
+    fn pool(&self) -> Result<Arc<Supply>> {
         let pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner).clone();
         pool.ok_or_else(crate::submissions::stopped)
     }
@@ -121,27 +121,29 @@ impl Sandboxes {
     }
 
     pub(super) async fn fresh(&self, partner: Option<&str>) -> Result<Sandbox> {
-        self.launching(self.pool()?.take_for(partner), Refusal::internal).await
+        Ok(self.launch(partner, None, Refusal::internal).await?.0)
     }
 
     /// Has idle sandboxes give up their GPUs while a launch waits for some. Why none can be had, or
     /// why a VM did not attest, may name the host's devices and so goes only to the operator.
-    async fn launching(
+    async fn launch(
         &self,
-        launch: impl Future<Output = Result<Sandbox, Error>>,
+        partner: Option<&str>,
+        saved: Option<&Saved>,
         otherwise: fn(Error) -> Refusal,
-    ) -> Result<Sandbox> {
+    ) -> Result<(Sandbox, Option<Restored>)> {
+        let supply = self.pool()?;
         let make_way = async {
             loop {
                 tokio::time::sleep(GPU_PATIENCE).await;
-                if self.pool().is_ok_and(|pool| pool.waits_for_gpus()) {
+                if supply.waits_for_gpus() {
                     self.residents.evict_from_a_gpu();
                 }
             }
         };
         let error = tokio::select! {
             biased;
-            launched = launch => match launched {
+            launched = supply.launch(partner, saved) => match launched? {
                 Ok(sandbox) => return Ok(sandbox),
                 Err(error) => error,
             },
@@ -152,6 +154,9 @@ impl Sandboxes {
                 (Kind::Failed, "its confidential VM did not prove what it runs")
             }
             Error::Gpus(_) => (Kind::Busy, "no GPU could be had for it; try again later"),
+            _ if matches!(*supply, Supply::Workers(_)) => {
+                (Kind::Failed, "its worker could not start a sandbox")
+            }
             _ => return Err(otherwise(error)),
         };
         tracing::error!(agent = self.agent, "{error}");
@@ -168,18 +173,8 @@ impl Sandboxes {
         saved: &Saved,
         partner: Option<&str>,
     ) -> Result<(Sandbox, Restored)> {
-        let pool = self.pool()?;
-        let files = || self.launching(pool.restore_files_for(saved, partner), Refusal::from);
-        if !saved.has_memory() {
-            return Ok((files().await?, Restored::Workspace));
-        }
-        if self.saves_memory() {
-            match pool.restore(saved).await {
-                Err(Error::Stale) => {}
-                restored => return Ok((restored?, Restored::Memory)),
-            }
-        }
-        Ok((files().await?, Restored::StaleMemory))
+        let (sandbox, restored) = self.launch(partner, Some(saved), Refusal::from).await?;
+        Ok((sandbox, restored.unwrap_or(Restored::Workspace)))
     }
 
     pub(super) fn gateway(
@@ -220,6 +215,7 @@ pub(crate) fn bound_to_resident<'a>(
     Event::Sandbox {
         sandbox,
         tier: facts.tier.to_string(),
+        worker: facts.worker.as_deref(),
         hypervisor: facts.hypervisor.as_deref(),
         no_boundary: facts.no_boundary,
         code: &facts.code_digest,

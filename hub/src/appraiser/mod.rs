@@ -131,6 +131,18 @@ impl Appraiser {
         self.vendors.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
+    /// Takes up other replicas' collateral. It is authenticated again, which takes too long to wait for.
+    pub(crate) fn reread(self: &Arc<Self>) {
+        let this = self.clone();
+        tokio::spawn(async move {
+            while let Some(shelf) = this.shelf.get()
+                && shelf.reread().await.is_err()
+            {
+                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            }
+        });
+    }
+
     async fn shelf(&self) -> Result<&Shelf> {
         self.shelf.get_or_try_init(|| Shelf::open(self.store.clone())).await
     }

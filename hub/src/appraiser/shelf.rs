@@ -122,7 +122,18 @@ impl Held {
 
 impl Shelf {
     pub(super) async fn open(store: Store) -> Result<Self> {
-        let rows = store.collateral().await?;
+        let shelf = Self { store, held: RwLock::default(), changing: Mutex::default() };
+        shelf.reread().await.map(|()| shelf)
+    }
+
+    /// Takes up what other replicas have stored.
+    pub(super) async fn reread(&self) -> Result<()> {
+        let _turn = self.changing.lock().await;
+        self.read().await
+    }
+
+    async fn read(&self) -> Result<()> {
+        let rows = self.store.collateral().await?;
         let read = move || {
             let (mut held, mut issuers) = (BTreeMap::new(), Vec::new());
             // In the order of their keys, so that an `ask` comes before its product's VCEKs.
@@ -144,7 +155,8 @@ impl Shelf {
             held
         };
         let held = tokio::task::spawn_blocking(read).await.map_err(Refusal::internal)?;
-        Ok(Self { store, held: RwLock::new(held), changing: Mutex::default() })
+        *self.held.write().unwrap_or_else(PoisonError::into_inner) = held;
+        Ok(())
     }
 
     pub(super) fn all(&self) -> RwLockReadGuard<'_, BTreeMap<Key, Held>> {
@@ -227,12 +239,17 @@ impl Shelf {
         let Held { item, source, checked, used } = &held;
         let (key, file, source) =
             (item.key().to_string(), item.file().into(), source.name().into());
-        self.store
-            .put_collateral(
-                StoredCollateral { key, file, source, checked: *checked, used: *used },
-                entry,
-            )
-            .await?;
+        let stored = StoredCollateral { key, file, source, checked: *checked, used: *used };
+        let old = self.get(item.key()).map(|old| old.file().into());
+        if !self.store.put_collateral(stored, old, entry).await? {
+            // Another replica was first, perhaps with the very same.
+            self.read().await?;
+            let overtaken = "another replica has just stored other collateral; try again";
+            let is_there = self.get(item.key()).is_some_and(|now| !item.is_newer_than(&now));
+            return is_there
+                .then_some(())
+                .ok_or_else(|| Kind::Busy.refuse("collateral_changed", overtaken));
+        }
         self.held.write().unwrap_or_else(PoisonError::into_inner).insert(item.key().clone(), held);
         Ok(())
     }

@@ -105,7 +105,7 @@ impl Audit {
         }
         self.cited_appraisal(record)?;
         match record.kind() {
-            "hub_started" | "keys_changed" => {
+            "hub_started" | "keys_changed" | "restored" => {
                 let statement = record.text("keys").unwrap_or_default();
                 VouchedKeys::verify(statement, &self.hub).map_err(|error| error.to_string())?;
                 self.repeated("key statements");

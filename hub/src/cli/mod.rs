@@ -4,7 +4,9 @@
 mod agent;
 mod approval;
 mod attest;
+mod backup;
 mod call;
+mod cluster;
 mod collateral;
 mod credential;
 mod demo;
@@ -66,6 +68,17 @@ enum Command {
     Serve(ConfigFile),
     /// Have a serving hub read its configuration, agents' files and certificates again
     Reload(ConfigFile),
+    /// Run sandboxes for a cluster's hubs or, at a hub, admit, list, drain and revoke workers
+    Worker(cluster::Worker),
+    /// See a cluster's replicas
+    #[command(subcommand)]
+    Replica(cluster::Replica),
+    /// Write all that the hub stores to one file, while it serves
+    Backup(backup::Backup),
+    /// Fill an empty store from a backup
+    Restore(backup::Restore),
+    /// Move a stopped hub's store from SQLite to the PostgreSQL that `database` names
+    Migrate(ConfigFile),
     /// Run one task with the agent's real sandbox and rules, and show its errors and denials
     Run(operate::Run),
     /// Try each tier for real, and say how to fix what fails
@@ -160,12 +173,27 @@ struct ConfigFile {
 
 pub(crate) async fn main() -> ExitCode {
     let Cli { command, json } = Cli::parse();
-    let flush = start_tracing(matches!(command, Command::Serve(_) | Command::Connect(_)));
+    let is_worker = matches!(&command, Command::Worker(worker) if worker.serves());
+    let flush =
+        start_tracing(is_worker || matches!(command, Command::Serve(_) | Command::Connect(_)));
     let outcome = run(command, Output { json }).await;
     drop(flush);
     let Err(refusal) = outcome else { return ExitCode::SUCCESS };
     output::note(format!("error[{}]: {refusal}", refusal.code));
+    if refusal.code == crate::cluster::FENCED {
+        output::note(format!("cannot start again: {}", start_again()));
+    }
     ExitCode::from(if refusal.kind == Kind::Usage { 2 } else { 1 })
+}
+
+/// Becomes a new run of the same command, so that nothing of this one's tasks lives on.
+fn start_again() -> std::io::Error {
+    use std::os::unix::process::CommandExt;
+    output::note("starting again");
+    match std::env::current_exe() {
+        Ok(program) => std::process::Command::new(program).args(std::env::args_os().skip(1)).exec(),
+        Err(error) => error,
+    }
 }
 
 async fn run(command: Command, output: Output) -> Result<()> {
@@ -174,6 +202,11 @@ async fn run(command: Command, output: Output) -> Result<()> {
         Command::Init { dir } => setup::init(&dir, output),
         Command::Serve(file) => operate::serve(&file.config, output).await,
         Command::Reload(file) => operate::reload(&file, output).await,
+        Command::Worker(command) => command.run(output).await,
+        Command::Replica(command) => command.run(output).await,
+        Command::Backup(command) => command.run(output).await,
+        Command::Restore(command) => command.run(output).await,
+        Command::Migrate(file) => backup::migrate(&file, output).await,
         Command::Connect(command) => command.run(output).await,
         Command::Routes => output::json(&crate::protocols::inventory()),
         Command::Run(command) => command.run(output).await,

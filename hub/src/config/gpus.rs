@@ -46,8 +46,12 @@ impl Config {
         let mut gpus = Gpus::new(count, inventory.clone(), &agent.name, driver.command);
         gpus.devices = driver.devices.unwrap_or(gpus.devices);
         gpus.window = self.gpus.window.map_or(gpus.window, |window| window.0);
-        gpus.program = self.program(&self.gpus.qemu).or_else(|| self.microvm_qemu());
+        gpus.program = self.gpus_program();
         Some(gpus)
+    }
+
+    pub(crate) fn gpus_program(&self) -> Option<PathBuf> {
+        self.program(&self.gpus.qemu).or_else(|| self.microvm_qemu())
     }
 
     pub(super) fn check_gpus(&self) -> Result<()> {
@@ -60,7 +64,7 @@ impl Config {
                     ("gpus", r#"GPUs need tier = "microvm" or "confidential""#.into())
                 }
                 (Some(0), _) => ("gpus", "ask for at least one, or leave it out".into()),
-                (Some(count), _) if usize::from(count) > listed => {
+                (Some(count), _) if usize::from(count) > listed && !self.cluster.workers => {
                     ("gpus", format!("`devices` under [gpus] lists {listed}"))
                 }
                 (_, None) => (

@@ -4,6 +4,7 @@ mod actions;
 mod agent;
 mod budgets;
 mod calls;
+mod cluster;
 mod confidential;
 mod gpus;
 mod hooks;
@@ -42,6 +43,7 @@ pub(crate) use actions::{Egress, Undo};
 pub(crate) use agent::{AgentConfig, SandboxPer};
 pub(crate) use budgets::{Budget, Cap, Money, WhenSpent};
 pub(crate) use calls::{Callee, PeerConfig};
+pub(crate) use cluster::{ClusterConfig, ObjectsConfig, Storage, WorkerConfig, host_name};
 pub(crate) use confidential::PlatformRules;
 pub(crate) use hooks::{Hook, LONGEST_HOOK, Moment};
 pub(crate) use images::{HeldImage, ImageSource, Setup, local_image};
@@ -112,6 +114,10 @@ pub(crate) struct Config {
     pub(crate) submissions: submitted::SubmissionRules,
     pub(crate) log: provenance::LogConfig,
     pub(crate) retention: provenance::Retention,
+    pub(crate) database: Option<cluster::Database>,
+    pub(crate) objects: Option<ObjectsConfig>,
+    pub(crate) cluster: ClusterConfig,
+    worker: WorkerConfig,
     #[serde(skip)]
     policy_text: OnceLock<crate::store::Blob>,
     #[serde(skip)]
@@ -181,6 +187,10 @@ impl Default for Config {
             submissions: Default::default(),
             log: Default::default(),
             retention: Default::default(),
+            database: None,
+            objects: None,
+            cluster: Default::default(),
+            worker: Default::default(),
             policy_text: OnceLock::new(),
             written_client: OnceLock::new(),
             source: Source::default(),
@@ -258,6 +268,7 @@ impl Config {
         config.load_policies()?;
         config.check_secret_sources()?;
         config.check_address()?;
+        config.check_cluster()?;
         config.check_bounds()?;
         config.check_verifying()?;
         config.check_tiers()?;
@@ -305,7 +316,10 @@ impl Config {
     /// The files that no sandbox may see, beside the state folder.
     pub(crate) fn hidden(&self) -> Vec<PathBuf> {
         let key = self.tls.iter().map(|tls| self.resolve(&tls.key));
-        key.chain([self.source.path().into()]).chain(self.secret_files()).collect()
+        // Replicas may share their keys through a link that leads out of the state folder.
+        let keys = self.state_folder().join("keys");
+        let shared = keys.is_symlink().then(|| keys.canonicalize().ok()).flatten();
+        key.chain([self.source.path().into()]).chain(shared).chain(self.secret_files()).collect()
     }
 
     /// The public URL of a hub that listens at `bound`, with no slash at its end.
@@ -338,9 +352,7 @@ impl Config {
                  key = \"…\" }`, or `behind_proxy = true` if a proxy in front ends TLS",
             );
         }
-        let is_address =
-            |text: &String| text.parse::<http::uri::Authority>().is_ok_and(|a| a.port().is_some());
-        if !self.grpc_address.iter().all(is_address) {
+        if !self.grpc_address.iter().all(|it| cluster::is_address(it)) {
             return mistake("grpc_address", "write it as host:port");
         }
         let Some(url) = &self.public_url else {

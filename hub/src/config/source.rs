@@ -81,6 +81,9 @@ impl Source {
             Some(before) => {
                 let index = before.matches('\n').count();
                 let (number, line) = (index + 1, self.text.lines().nth(index).unwrap_or_default());
+                // A database's URL may hold its password.
+                let line =
+                    if line.contains("postgres") && line.contains('@') { "…" } else { line };
                 format!("{path}, line {number}: {message}\n  {number} | {line}")
             }
             None => format!("{path}: {message}"),

@@ -8,7 +8,7 @@ use http::StatusCode;
 use lazaret_broker::Veto;
 
 use crate::config::{Budget, Cap, WhenSpent};
-use crate::store::COUNTER;
+use crate::store::{COUNTER, Counts};
 
 /// How long a count with no period is kept unused, which is longer than any task waits.
 const WHOLE_TASK: TimeDelta = TimeDelta::days(31);
@@ -52,8 +52,15 @@ pub(super) struct Spent {
 #[derive(Debug, Default)]
 pub(super) struct Accounts {
     /// What is used, and the microsecond at which that starts again.
-    counters: HashMap<String, (u64, i64)>,
+    counters: Counts,
     unsaved: HashSet<String>,
+    /// In a cluster, what this replica has yet to add to partners' and agents' counters.
+    shares: Option<HashMap<String, i64>>,
+}
+
+/// Whether a counter is a partner's or an agent's.
+pub(super) fn is_shared(counter: &str) -> bool {
+    counter.split(' ').nth(3) != Some("task")
 }
 
 impl Measure {
@@ -104,6 +111,10 @@ pub(super) fn once_each(lines: &mut Vec<Line>) {
 }
 
 impl Line {
+    pub(super) fn counter(&self) -> String {
+        self.counter.clone()
+    }
+
     pub(super) fn is_for_a_whole_task(&self) -> bool {
         self.cap.per.is_none()
     }
@@ -131,6 +142,14 @@ impl Charge {
 }
 
 impl Spent {
+    pub(super) fn elsewhere() -> Self {
+        Self {
+            asks: false,
+            reason: "other work has just spent the rest of the budget".into(),
+            again: None,
+        }
+    }
+
     pub(super) fn veto(&self) -> Veto {
         let veto =
             Veto::new("budget_spent", &self.reason).with_status(StatusCode::TOO_MANY_REQUESTS);
@@ -139,8 +158,51 @@ impl Spent {
 }
 
 impl Accounts {
-    pub(super) fn new(counters: HashMap<String, (u64, i64)>) -> Self {
-        Self { counters, unsaved: HashSet::new() }
+    pub(super) fn new(counters: Counts, is_shared: bool) -> Self {
+        Self { counters, unsaved: HashSet::new(), shares: is_shared.then(HashMap::new) }
+    }
+
+    /// Notes that a line's count has changed by this much.
+    fn changed(&mut self, line: &Line, more: u64, less: u64) {
+        let bounded = |amount: u64| amount.min(1 << 61).cast_signed();
+        match self.shares.as_mut().filter(|_| line.whose != "task") {
+            Some(shares) => {
+                let share = shares.entry(line.counter.clone()).or_default();
+                *share = share.saturating_add(bounded(more) - bounded(less));
+            }
+            None => drop(self.unsaved.insert(line.counter.clone())),
+        }
+    }
+
+    /// Takes counts from the store, which lack what this replica has yet to add.
+    pub(super) fn learn(&mut self, counts: Counts) {
+        for (name, (used, ends)) in counts {
+            let share = self.shares.as_ref().and_then(|shares| shares.get(&name)).copied();
+            self.counters.insert(name, (used.saturating_add_signed(share.unwrap_or(0)), ends));
+        }
+    }
+
+    /// What the store must hold a charge to, since other replicas spend of these too.
+    pub(super) fn caps(
+        &self,
+        lines: &[Line],
+        charge: &Charge,
+        approved: bool,
+    ) -> Vec<(String, u64)> {
+        let is_held = |line: &&Line| {
+            self.shares.is_some()
+                && line.whose != "task"
+                && !(line.asks && approved)
+                && charge.of(line.measure) > 0
+        };
+        let cap = |line: &Line| {
+            let is_estimated = charge.estimated && line.measures(Measure::Cost);
+            (
+                line.counter.clone(),
+                line.cap.most.saturating_add(if is_estimated { charge.cost - 1 } else { 0 }),
+            )
+        };
+        lines.iter().filter(is_held).map(cap).collect()
     }
 
     /// The cap that a charge would pass. One that denies comes before one that asks.
@@ -176,7 +238,7 @@ impl Accounts {
                 None => *ends = (now + WHOLE_TASK).timestamp_micros(),
             }
             *used = used.saturating_add(charge.of(line.measure));
-            self.unsaved.insert(line.counter.clone());
+            self.changed(line, charge.of(line.measure), 0);
         }
     }
 
@@ -187,7 +249,7 @@ impl Accounts {
                 && line.cap.per.is_none_or(|period| *ends - period.as_micros() as i64 <= taken)
             {
                 *used = used.saturating_sub(cost);
-                self.unsaved.insert(line.counter.clone());
+                self.changed(line, 0, cost);
             }
         }
     }
@@ -215,7 +277,7 @@ impl Accounts {
         for line in lines {
             if let Some((used, _)) = self.counters.get_mut(&line.counter) {
                 *used = used.saturating_sub(charge.of(line.measure));
-                self.unsaved.insert(line.counter.clone());
+                self.changed(line, 0, charge.of(line.measure));
             }
         }
     }
@@ -230,10 +292,20 @@ impl Accounts {
     }
 
     pub(super) fn has_unsaved(&self) -> bool {
-        !self.unsaved.is_empty()
+        !self.unsaved.is_empty() || self.has_shares()
     }
 
-    pub(super) fn take_unsaved(&mut self) -> HashMap<String, (u64, i64)> {
+    pub(super) fn has_shares(&self) -> bool {
+        self.shares.as_ref().is_some_and(|shares| !shares.is_empty())
+    }
+
+    pub(super) fn take_shares(&mut self) -> HashMap<String, (i64, i64)> {
+        let shares = self.shares.as_mut().map(std::mem::take).unwrap_or_default();
+        let ends = |name: &String| self.counters.get(name).map_or(0, |(_, ends)| *ends);
+        shares.into_iter().map(|(name, share)| (name.clone(), (share, ends(&name)))).collect()
+    }
+
+    pub(super) fn take_unsaved(&mut self) -> Counts {
         let count = |name: String| {
             let count = self.counters.get(&name).copied().unwrap_or_default();
             (name, count)

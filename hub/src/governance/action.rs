@@ -24,7 +24,7 @@ use super::{Mandate, Occupants, Request, Tape, lock};
 use crate::config::Config;
 use crate::log::{Attempt, Digest, Governed};
 use crate::refusal::{Refusal, Result};
-use crate::store::{Fate, Intent, Labels, StoredEffect, Write};
+use crate::store::{Committed, Fate, Intent, Labels, StoredEffect, Write};
 
 /// Sends an action, which this entry has allowed. Nothing has been contacted before it is called.
 pub(crate) type Launch = Box<
@@ -167,11 +167,7 @@ impl Scene {
             let reply = replies::recorded(&self.first, &row).await?;
             let governed = Governed { write: Some(row.number), ..plan.governed() };
             let entry = self.allowance(request, &plan, "replayed", &governed).map_err(veto)?;
-            self.first
-                .governor
-                .commit(Some(Intent { entry, approval: None, effect: None }))
-                .await
-                .map_err(veto)?;
+            self.first.governor.commit(Some(Intent::of(entry))).await.map_err(veto)?;
             Ok(reply)
         });
         reply.await.map_err(|veto| plan.deny(veto))
@@ -264,8 +260,16 @@ impl Scene {
             .map_err(|spent| spent.veto())?;
         let taken = Utc::now().timestamp_micros();
         let (hash, effect) = (entry.hash(), effect.map(|effect| (trail.clone(), effect)));
-        let committed = governor.commit(Some(Intent { entry, approval, effect })).await;
-        if !matches!(committed, Ok(true)) {
+        let caps = governor.books().accounts.caps(&plan.lines, &plan.charge, approval.is_some());
+        let committed = governor.commit(Some(Intent { entry, approval, effect, caps })).await;
+        if matches!(committed, Ok(Committed::OverCap)) {
+            let spent = governor.enter_in_books(|books| {
+                books.accounts.give_back(&plan.lines, &plan.charge);
+                books.accounts.spent(&plan.lines, &plan.charge)
+            });
+            return Err(spent.unwrap_or_else(Spent::elsewhere).veto());
+        }
+        if !matches!(committed, Ok(Committed::Yes)) {
             governor.enter_in_books(|books| {
                 books.accounts.refund(&plan.lines, plan.charge.cost, taken)
             });

@@ -70,7 +70,12 @@ impl Governor {
     async fn answer_to(&self, id: &str) -> Result<Approval> {
         let mut answered = self.answered.subscribe();
         loop {
-            let approval = self.store.approval(id).await?.ok_or_else(|| unknown(id))?;
+            let Ok(approval) = self.store.approval(id).await else {
+                // It has been stored, and is there to be answered when the database is back.
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                continue;
+            };
+            let approval = approval.ok_or_else(|| unknown(id))?;
             if approval.state != Consent::Pending {
                 return Ok(approval);
             }
@@ -115,7 +120,7 @@ impl Governor {
         note: Option<String>,
     ) -> Result<Approval> {
         let answer = self.store.answer_approval(id.into(), state, note).await?;
-        self.answered.send_replace(());
+        self.reconsider_approvals();
         match answer.ok_or_else(|| unknown(id))? {
             (approval, true) => Ok(approval),
             (approval, false) => {

@@ -70,6 +70,6 @@ impl Occupants {
         let first = tasks.first().ok_or_else(|| refuse("the sandbox has no live task"))?;
         let entry = attempt.entry(sandbox, &first.trail, tasks.iter().map(|task| &task.trail))?;
         // With the backlog, which may hold the verdict of the hook that denied it.
-        first.governor.commit(Some(Intent { entry, approval: None, effect: None })).await.map(drop)
+        first.governor.commit(Some(Intent::of(entry))).await.map(drop)
     }
 }

@@ -30,16 +30,24 @@ pub(super) struct Stores {
     version: AtomicU64,
     /// Of any kind. Until then, nothing need be looked up.
     anything_is_labelled: AtomicBool,
+    /// Shared by whatever has put a label here that the store may not have yet.
+    unstored: tokio::sync::RwLock<()>,
 }
 
 impl Stores {
     pub(super) async fn read(store: &Store) -> Result<Self> {
+        // Another replica may label something at any moment.
+        let anything_is_labelled = (store.is_shared() || store.has_labels().await?).into();
+        let (labels, (version, unstored)) = (Self::stored(store).await?.into(), Default::default());
+        Ok(Self { labels, version, anything_is_labelled, unstored })
+    }
+
+    async fn stored(store: &Store) -> Result<HashMap<String, Labels>> {
         let mut labels = HashMap::<_, Labels>::new();
         for (name, label) in store.labelled(Holder::Store).await? {
             labels.entry(name).or_default().insert(label);
         }
-        let anything_is_labelled = store.has_labels().await?.into();
-        Ok(Self { labels: labels.into(), version: AtomicU64::new(0), anything_is_labelled })
+        Ok(labels)
     }
 
     pub(super) fn anything_is_labelled(&self) -> bool {
@@ -108,10 +116,25 @@ impl Governor {
         store: &str,
         labels: &Labels,
     ) -> Result<()> {
+        let unstored = self.stores.unstored.read().await;
         lock(&self.stores.labels).entry(store.into()).or_default().extend(labels.iter().cloned());
         self.stores.version.fetch_add(1, Ordering::SeqCst);
         let entry = trail.entry(&Event::StoreLabelled { store, labels })?;
-        self.store.add_labels(&[(Holder::Store, store)], labels, Some(entry)).await
+        self.store.add_labels(&[(Holder::Store, store)], labels, Some(entry)).await?;
+        drop(unstored);
+        self.store.settled().await;
+        Ok(())
+    }
+
+    /// Takes up other replicas' labels. False if none could be taken away, for fear of losing a new one.
+    pub(crate) async fn reread_stores(&self) -> Result<bool> {
+        let alone = self.stores.unstored.try_write();
+        let stored = Stores::stored(&self.store).await?;
+        let mut labels = lock(&self.stores.labels);
+        labels.retain(|_, _| alone.is_err());
+        stored.into_iter().for_each(|(name, more)| labels.entry(name).or_default().extend(more));
+        self.stores.version.fetch_add(1, Ordering::SeqCst);
+        Ok(alone.is_ok())
     }
 
     pub(crate) async fn clear_store(&self, store: &str) -> Result<()> {

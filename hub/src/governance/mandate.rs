@@ -23,7 +23,7 @@ use crate::admission::Pass;
 use crate::config::{Budget, Config};
 use crate::log::Trail;
 use crate::refusal::{Kind, Refusal, Result};
-use crate::store::{Labels, Scope, Totals};
+use crate::store::{Allowance, Labels, Scope, Span, Totals};
 
 /// How often processor time is read, where a budget limits it.
 pub(crate) const CPU_READING: Duration = Duration::from_millis(100);
@@ -105,6 +105,19 @@ impl Subject {
             ("partner", self.partner(), config.budgets.of(self.caller())),
             ("agent", &self.scope.agent, agent),
         ]
+    }
+
+    /// The bounds on tasks at once, for a store that other replicas add tasks to.
+    pub(crate) fn at_once(&self) -> Vec<Allowance> {
+        let config = self.rulebook.now();
+        let bound = |(whose, name, budget): (_, &str, Option<&Budget>)| {
+            Some(Allowance {
+                name: name.into(),
+                most: budget?.tasks?.get(),
+                span: Span::AtOnce(whose),
+            })
+        };
+        self.shared_budgets(&config).into_iter().filter_map(bound).collect()
     }
 
     /// Those of the task, and of each task above it.
@@ -214,6 +227,13 @@ impl Governor {
         let mut ledger = Ledger::of(&self.store.effects(&of.trail.task).await?);
         ledger.forget_since(DateTime::UNIX_EPOCH);
         let children = self.store.calls(&of.trail.task).await?;
+        if self.store.is_shared() {
+            let mut lines = Vec::new();
+            of.own_lines(&of.rulebook.now(), &mut lines);
+            let names: Vec<_> = lines.iter().map(Line::counter).collect();
+            let counts = self.store.counters_named(&names).await?;
+            self.books().accounts.learn(counts);
+        }
         let mandate = self.enlist(&mut self.books(), of, labels, ledger);
         mandate.has_acted.store(true, Ordering::Relaxed);
         lock(&mandate.cpu).0 = cpu;

@@ -58,7 +58,7 @@ use crate::config::Config;
 use crate::refusal::Result;
 use crate::secrets::Secrets;
 use crate::state::Keys;
-use crate::store::{Backlog, Intent, Store};
+use crate::store::{Backlog, Committed, Intent, Store};
 
 /// How long usage may wait for a commit to share. A crash loses no more of it than this.
 const LAG: Duration = Duration::from_millis(250);
@@ -118,7 +118,10 @@ impl Governor {
     ) -> Result<Arc<Self>> {
         let store = secrets.store.clone();
         store.abandon_effects().await?;
-        let books = Books { accounts: Accounts::new(store.counters().await?), ..Books::default() };
+        let books = Books {
+            accounts: Accounts::new(store.counters().await?, store.is_shared()),
+            ..Books::default()
+        };
         let governor = Arc::new(Self {
             stores: labels::Stores::read(&store).await?,
             store,
@@ -149,12 +152,22 @@ impl Governor {
         result
     }
 
-    async fn commit(&self, intent: Option<Intent>) -> Result<bool> {
-        let (books, is_charged) = (self.books.clone(), self.books().accounts.has_unsaved());
+    async fn commit(&self, intent: Option<Intent>) -> Result<Committed> {
+        if intent.is_some() {
+            // Another replica may have revoked its caller, or labelled what it reads.
+            self.store.current().await?;
+        }
+        let (is_charged, has_shares) = {
+            let books = self.books();
+            (books.accounts.has_unsaved(), books.accounts.has_shares())
+        };
+        let books = self.books.clone();
         let intent = match intent {
-            Some(Intent { entry, approval: None, effect: None }) if !is_charged => {
+            Some(Intent { entry, approval: None, effect: None, caps })
+                if !is_charged && caps.is_empty() =>
+            {
                 let backlog = move || std::mem::take(&mut lock(&books).backlog.entries);
-                return self.store.log_action(backlog, entry).await.map(|()| true);
+                return self.store.log_action(backlog, entry).await.map(|()| Committed::Yes);
             }
             intent => intent,
         };
@@ -162,10 +175,26 @@ impl Governor {
             let mut books = lock(&books);
             Backlog {
                 counters: books.accounts.take_unsaved(),
+                shares: if has_shares { books.accounts.take_shares() } else { HashMap::new() },
                 ..std::mem::take(&mut books.backlog)
             }
         };
-        self.store.commit_action(backlog, intent).await
+        let (committed, counts) = self.store.commit_action(backlog, has_shares, intent).await?;
+        self.books().accounts.learn(counts);
+        Ok(committed)
+    }
+
+    /// Takes in what other replicas have spent of partners' and agents' budgets.
+    pub(crate) async fn reread_budgets(&self) -> Result<()> {
+        let mut counts = self.store.counters().await?;
+        counts.retain(|name, _| accounts::is_shared(name));
+        self.books().accounts.learn(counts);
+        Ok(())
+    }
+
+    /// Has whatever waits for an approval look at it again.
+    pub(crate) fn reconsider_approvals(&self) {
+        self.answered.send_replace(());
     }
 
     /// Stores whatever usage has not been.

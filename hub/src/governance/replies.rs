@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::response::Parts;
 use http::{HeaderName, HeaderValue, Response, StatusCode, header};
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, BodyStream, Full, Limited, StreamBody};
 use lazaret_broker::{Body, Form, Meter, Veto};
 use serde_json::json;
 
@@ -20,9 +20,11 @@ use super::request::describe;
 use super::{Denied, Mandate, Request, Scene, undo};
 use crate::config::Moment;
 use crate::refusal::{Refusal, Result};
-use crate::store::{Fate, Sealed};
+use crate::store::{Fate, Sealed, Store};
 
 const LARGEST_RECORDED: usize = 1 << 20;
+/// A second apart. After these a write stays `sending` until its hub next starts.
+const SETTLING_TRIES: u32 = 20;
 const LARGEST_INSPECTED: usize = 16 << 20;
 /// With these a server says that it has not acted, and that the request may be sent again.
 const NOT_ACTED: [u16; 4] = [401, 408, 425, 429];
@@ -157,7 +159,15 @@ impl Drop for Pending {
         }
         governor.settling.spawn(async move {
             let store = &task.governor.store;
-            let stored = store.settle_effect(&task.trail, row.number, (fate, status), sealed).await;
+            let settle =
+                || store.settle_effect(&task.trail, row.number, (fate, status), sealed.clone());
+            let mut stored = settle().await;
+            for _ in 0..SETTLING_TRIES {
+                if stored.is_err() && !store.fenced().is_cancelled() {
+                    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                    stored = settle().await;
+                }
+            }
             if fate == Fate::Answered {
                 row.fate.send_replace(stored.map_or(Fate::Unknown, |()| fate));
             }
@@ -229,6 +239,22 @@ pub(super) async fn recorded(task: &Mandate, row: &Row) -> Result<Response<Body>
     read().ok_or_else(|| veto(Refusal::internal("a recorded reply is damaged")))
 }
 
+/// Holds each piece back while this replica may not know of a label on the store that it is from.
+fn while_current(store: Store, gauge: Arc<Gauge>, body: Body) -> Body {
+    let checked = move |frame| {
+        let (store, gauge) = (store.clone(), gauge.clone());
+        async move {
+            store.current().await.map_err(std::io::Error::other)?;
+            gauge.inbound(0);
+            frame
+        }
+    };
+    BodyExt::boxed_unsync(StreamBody::new(futures_util::StreamExt::then(
+        BodyStream::new(body),
+        checked,
+    )))
+}
+
 impl Scene {
     pub(super) async fn filter(
         &self,
@@ -262,6 +288,9 @@ impl Scene {
             return Ok(Response::from_parts(head, body));
         }
         head.headers.remove(REPLAYED);
+        if self.first.governor.store.is_shared() && !plan.config.labels.is_empty() {
+            body = while_current(self.first.governor.store.clone(), gauge.clone(), body);
+        }
         if gauge.call.is_some() {
             head.headers.remove(header::CONTENT_LENGTH);
             body = pump::through(gauge.clone(), body);

@@ -1,4 +1,4 @@
-//! An agent's places for running tasks. A freed one goes to whichever waiting partner has the
+//! An agent's or a worker's places for running tasks. A freed one goes to whichever waiting partner has the
 //! fewest, so a partner's queue is only ever in its own way.
 
 use std::collections::{HashMap, VecDeque};
@@ -45,6 +45,13 @@ impl Turns {
             Ok(turn) => turn,
             Err(_) => std::future::pending().await,
         }
+    }
+
+    /// How many places are free, and how many are waited for.
+    pub(crate) fn count(&self) -> (usize, usize) {
+        let state = self.lock();
+        let waiting = state.partners.values().flat_map(|share| &share.waiting);
+        (state.free, waiting.filter(|waiter| !waiter.is_closed()).count())
     }
 
     fn hand_out(self: &Arc<Self>, state: &mut State) {

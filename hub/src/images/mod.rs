@@ -138,8 +138,9 @@ impl<'a> Images<'a> {
                 }
                 // No route gives a secret out. Reading beside a serving hub changes nothing.
                 Claim::Served(folder) => {
+                    let found = folder.whereabouts_to_use(path).await?;
                     let vault = master::unlock(&folder, path).await?;
-                    let store = Store::open(&folder.database()).await?;
+                    let store = Store::open(&found.location, found.objects).await?;
                     Secrets::new(store, vault, path).get(name).await?
                 }
             },

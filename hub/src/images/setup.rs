@@ -11,7 +11,7 @@ use lazaret_runtime::{Activity, Alert, ByteStream, Egress, Limit, Outcome, Sandb
 use tokio_util::sync::CancellationToken;
 
 use super::{Images, recipe};
-use crate::agents::bound_to;
+use crate::agents::{Supply, bound_to};
 use crate::config::{AgentConfig, Config, Setup};
 use crate::governance::{Journal, MOST_DENIALS, Occupants, Raised, Source};
 use crate::hub::Hub;
@@ -59,16 +59,16 @@ impl SetupRun<'_> {
         // The layer may hold every file of the copy.
         draft.check_room(spec.limits.disk)?;
         tracing::info!(agent = self.name, "running its setup");
-        let pool = self.hub.runtime().await?.pool(spec, 0).await.map_err(|error| {
-            let refusal = Refusal::from(error);
-            Refusal { message: format!("its setup cannot start: {refusal}"), ..refusal }
+        let pool = Supply::new(self.hub, spec, 0).await.map_err(|refusal| Refusal {
+            message: format!("its setup cannot start: {refusal}"),
+            ..refusal
         })?;
         // The pool has its copy now, which must be what the result is named for.
         if self.recipe()? != recipe {
             let message = format!("the files of `{}` changed as its setup began; retry", self.name);
             return Err(Kind::Failed.refuse("setup_failed", message));
         }
-        let sandbox = pool.take().await?;
+        let sandbox = pool.launch(None, None).await??.0;
         let id = sandbox.facts().id.clone();
         let base = self.base.digest().to_string();
         let event = |state, made: Option<&Image>| Event::Setup {

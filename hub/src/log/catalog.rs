@@ -83,7 +83,9 @@ impl Catalog {
                     tracing::error!("the log could not be signed: {refusal}");
                 }
                 let _ = signed.try_send(());
-                self.store.committed().await;
+                // Other replicas' commits wake nobody here.
+                let quiet = if self.store.is_shared() { INTERVAL } else { Duration::MAX };
+                let _ = tokio::time::timeout(quiet, self.store.committed()).await;
                 tokio::time::sleep(INTERVAL).await;
             }
         };

@@ -24,6 +24,26 @@ pub(crate) enum Event<'a> {
         hub: &'a str,
         version: &'a str,
         keys: &'a str,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        replica: Option<&'a str>,
+    },
+    /// The first entry under a new origin. All before it are those of the old one's `checkpoint`.
+    Restored {
+        checkpoint: &'a str,
+        /// When the backup was made.
+        backup: DateTime<Utc>,
+        keys: &'a str,
+    },
+    JoinTokenIssued {
+        uses: u32,
+        expires: DateTime<Utc>,
+    },
+    Worker {
+        worker: &'a str,
+        /// Set when it joins.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        key: Option<&'a str>,
+        state: crate::store::Duty,
     },
     KeysChanged {
         /// The root's new statement.
@@ -211,6 +231,8 @@ pub(crate) enum Event<'a> {
     Sandbox {
         sandbox: &'a str,
         tier: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        worker: Option<&'a str>,
         #[serde(skip_serializing_if = "Option::is_none")]
         hypervisor: Option<&'a str>,
         /// Why the tier is no security boundary as it is run here.

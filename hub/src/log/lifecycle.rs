@@ -85,6 +85,8 @@ pub(crate) enum By {
     Idle,
     Age,
     Shutdown,
+    /// Its worker is being drained.
+    Drain,
     Expiry,
     Revocation,
     /// The caller whose context it is.

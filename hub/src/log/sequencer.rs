@@ -1,5 +1,5 @@
-//! The one sequencer. It places committed entries in the tree and signs the result, and a
-//! checkpoint leaves it only after that has been committed too.
+//! Places committed entries in the tree and signs the result. A checkpoint leaves it only after that
+//! has been committed too. Replicas take turns: each extends only the head that it has read.
 
 use std::sync::Arc;
 
@@ -23,21 +23,28 @@ pub(crate) struct Sequencer {
 
 impl Sequencer {
     pub(crate) async fn open(store: Store, keys: Arc<Keys>) -> Result<Arc<Self>> {
-        let head = store.log_head().await?;
-        let origin = match &head {
-            Some(head) => head.origin.clone(),
-            // The random end keeps a new database under old keys from forking the old log.
-            None => {
-                let end = lazaret_identity::random::<4>().map_err(Refusal::internal)?;
-                Checkpoint::origin_prefix(&keys.did) + &hex::encode(end)
-            }
-        };
-        let sequencer = Self { store, keys, origin, turn: Mutex::new(()) };
-        if head.is_none() {
-            sequencer.place(Vec::new(), &Tree::default()).await?;
+        if store.log_head().await?.is_none() {
+            // If another replica is quicker, its origin is the one.
+            let first = sign(new_origin(&keys)?, &Tree::default(), &keys)?;
+            store.place_entries(None, Vec::new(), first).await?;
         }
+        let origin = store.log_head().await?.ok_or_else(damaged)?.origin;
+        if !origin.starts_with(&Checkpoint::origin_prefix(&keys.did)) {
+            let message = format!(
+                "the store has the log {origin}, and keys/ those of {}; give this hub the keys of that one",
+                keys.did
+            );
+            return Err(Kind::Failed.refuse("keys_mismatch", message));
+        }
+        let sequencer = Self { store, keys, origin, turn: Mutex::new(()) };
         sequencer.catch_up().await?;
         Ok(Arc::new(sequencer))
+    }
+
+    /// The same tree as the start of another log, so that going on from a backup forks none.
+    pub(crate) fn under_a_new_origin(&self, head: &Head) -> Result<Head> {
+        let (tree, _) = resume(head, &self.keys()).ok_or_else(damaged)?;
+        sign(new_origin(&self.keys)?, &tree, &self.keys)
     }
 
     /// The key that signs, and then those that once did.
@@ -56,42 +63,54 @@ impl Sequencer {
 
     async fn catch_up(&self) -> Result<Head> {
         let _turn = self.turn.lock().await;
-        let mut head = self.store.log_head().await?.ok_or_else(damaged)?;
-        let keys = self.keys();
-        let (mut tree, signer) = resume(&head, &keys).ok_or_else(damaged)?;
-        if keys.first() != Some(signer) {
-            head = self.place(Vec::new(), &tree).await?;
-        }
         loop {
-            let entries = self.store.unplaced_entries(BATCH).await?;
-            let more = entries.len() == BATCH as usize;
-            if !entries.is_empty() {
-                entries.iter().for_each(|(_, hash)| tree.push(&Entry::leaf(hash)));
-                head = self.place(entries.into_iter().map(|(id, _)| id).collect(), &tree).await?;
+            let head = self.store.log_head().await?.ok_or_else(damaged)?;
+            if resume(&head, &self.keys()).is_none() {
+                // Another replica may have just rotated the key.
+                self.keys.reread();
             }
-            if !more {
-                return Ok(head);
+            let (keys, entries) = (self.keys(), self.store.unplaced_entries(BATCH).await?);
+            let (mut tree, is_current) = resume(&head, &keys).ok_or_else(damaged)?;
+            if entries.is_empty() && is_current {
+                // Another replica may have placed them since the head was read.
+                let now = if self.store.is_shared() { self.store.log_head().await? } else { None };
+                if now.is_none_or(|now| now.checkpoint == head.checkpoint) {
+                    return Ok(head);
+                }
+                continue;
+            }
+            let is_all = entries.len() < BATCH as usize;
+            entries.iter().for_each(|(_, hash)| tree.push(&Entry::leaf(hash)));
+            let (ids, new) =
+                (entries.into_iter().map(|(id, _)| id), sign(head.origin, &tree, &self.keys)?);
+            if self.store.place_entries(Some(head.checkpoint), ids.collect(), new.clone()).await?
+                && is_all
+            {
+                return Ok(new);
             }
         }
-    }
-
-    async fn place(&self, entries: Vec<i64>, tree: &Tree) -> Result<Head> {
-        let origin = self.origin.clone();
-        let checkpoint = Checkpoint::sign(&origin, tree, &self.keys.current(Purpose::Log))
-            .map_err(Refusal::internal)?;
-        let head = Head { origin, size: tree.size(), edge: tree.edge(), checkpoint };
-        self.store.place_entries(entries, head.clone()).await?;
-        Ok(head)
     }
 }
 
-/// The stored tree, if it is the one that was last signed, and the key that signed it. Whoever can
-/// write to the database but lacks the keys must not get a rewritten tree signed.
-fn resume<'a>(head: &Head, keys: &'a [VerifierKey]) -> Option<(Tree, &'a VerifierKey)> {
-    let (signed, key) =
-        keys.iter().find_map(|key| Some((Checkpoint::open(&head.checkpoint, key).ok()?, key)))?;
+/// The random end keeps a new database under old keys from forking the old log.
+fn new_origin(keys: &Keys) -> Result<String> {
+    let end = lazaret_identity::random::<4>().map_err(Refusal::internal)?;
+    Ok(Checkpoint::origin_prefix(&keys.did) + &hex::encode(end))
+}
+
+fn sign(origin: String, tree: &Tree, keys: &Keys) -> Result<Head> {
+    let checkpoint =
+        Checkpoint::sign(&origin, tree, &keys.current(Purpose::Log)).map_err(Refusal::internal)?;
+    Ok(Head { origin, size: tree.size(), edge: tree.edge(), checkpoint })
+}
+
+/// The stored tree, if it is the one that was last signed, and whether the first key did that. Whoever
+/// can write to the database but lacks the keys must not get a rewritten tree signed.
+fn resume(head: &Head, keys: &[VerifierKey]) -> Option<(Tree, bool)> {
+    let opened = |(at, key)| Some((Checkpoint::open(&head.checkpoint, key).ok()?, at));
+    let (signed, at) = keys.iter().enumerate().find_map(opened)?;
     let tree = Tree::resume(head.size, &head.edge)?;
-    (tree.size() == signed.size && tree.root() == signed.root).then_some((tree, key))
+    (tree.size() == signed.size && tree.root() == signed.root).then_some((tree, at == 0))
 }
 
 pub(super) fn damaged() -> Refusal {

@@ -39,7 +39,9 @@ const QUEUED_NOTICES: usize = 16;
 pub(crate) struct Door {
     pub(super) hub: Arc<Hub>,
     /// Dangling unless the hub is serving.
-    serving: Weak<Reloader>,
+    pub(super) serving: Weak<Reloader>,
+    /// It came through another replica's socket, and has been logged there.
+    pub(super) is_forwarded: bool,
 }
 
 /// Held for as long as an agent that was loaded for one run is to reach those that it calls.
@@ -54,8 +56,7 @@ pub(crate) enum RunLine {
     Refused(String, String),
 }
 
-pub(super) fn router(hub: Arc<Hub>, serving: Weak<Reloader>) -> Router {
-    let door = Door { hub, serving };
+pub(super) fn router(door: Door) -> Router {
     Router::new()
         .route("/v1/partners", get(partners).post(admit))
         .route("/v1/partners/revoke", post(|State(door), body| revoke(Role::Partner, door, body)))
@@ -72,6 +73,7 @@ pub(super) fn router(hub: Arc<Hub>, serving: Weak<Reloader>) -> Router {
         .route("/v1/keys/withdraw", post(withdraw))
         .route("/v1/reload", post(reload))
         .route("/v1/agents/{name}/run", post(run))
+        .merge(super::cluster::routes())
         .merge(super::collateral::routes())
         .merge(super::governance::routes())
         .merge(super::provenance::routes())
@@ -79,6 +81,7 @@ pub(super) fn router(hub: Arc<Hub>, serving: Weak<Reloader>) -> Router {
         .merge(super::submissions::routes())
         .merge(super::tools::routes())
         .layer(DefaultBodyLimit::max(LARGEST_BODY))
+        .layer(axum::middleware::from_fn_with_state(door.clone(), super::replicas::find_sandbox))
         .layer(axum::middleware::from_fn_with_state(door.clone(), super::audited::record))
         .with_state(door)
 }

@@ -14,7 +14,7 @@ use crate::refusal::Result;
 use crate::text;
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct User(Option<u32>);
+pub(super) struct User(pub(super) Option<u32>);
 
 impl Connected<IncomingStream<'_, UnixListener>> for User {
     fn connect_info(stream: IncomingStream<'_, UnixListener>) -> Self {
@@ -29,13 +29,13 @@ fn is_logged(method: &Method, path: &str) -> bool {
 }
 
 pub(super) async fn record(
-    State(Door { hub, .. }): State<Door>,
+    State(Door { hub, is_forwarded, .. }): State<Door>,
     ConnectInfo(User(user)): ConnectInfo<User>,
     request: Request,
     next: Next,
 ) -> Result<Response> {
     let (method, path) = (request.method(), text::cut(request.uri().path()));
-    if is_logged(method, &path) {
+    if !is_forwarded && is_logged(method, &path) {
         hub.store
             .log(Event::Operator { method: method.as_str(), path: &path, user }.entry()?)
             .await?;

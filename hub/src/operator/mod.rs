@@ -6,9 +6,11 @@
 mod api;
 mod audited;
 mod client;
+mod cluster;
 mod collateral;
 mod governance;
 mod provenance;
+mod replicas;
 mod sandboxes;
 mod submissions;
 mod tools;
@@ -22,8 +24,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use api::{Door, RunLine};
 pub(crate) use client::Client;
+pub(crate) use cluster::NewToken;
 pub(crate) use governance::Shown;
 pub(crate) use provenance::{ENTRIES, Replay, Report};
+pub(crate) use replicas::serve_forwarded;
 pub(crate) use sandboxes::{Exec, ExecLine, RECEIPT};
 
 use crate::config;
@@ -75,7 +79,8 @@ pub(crate) fn open_door(
     // This process holds the folder's lock, so whatever socket is there has no listener.
     let _ = std::fs::remove_file(&path);
     let listener = UnixListener::bind(&path).map_err(|error| Refusal::file(&path, error))?;
-    let router = api::router(hub.clone(), serving.map(Arc::downgrade).unwrap_or_default());
+    let serving = serving.map(Arc::downgrade).unwrap_or_default();
+    let router = api::router(Door { hub: hub.clone(), serving, is_forwarded: false });
     let service = router.into_make_service_with_connect_info::<audited::User>();
     Ok(AbortOnDropHandle::new(tokio::spawn(async move {
         if let Err(error) = axum::serve(listener, service).await {

@@ -213,5 +213,5 @@ async fn erase_task(
 
 async fn erase_partner(State(door): State<Door>, body: Bytes) -> Result<Json<Erased>> {
     let partner = door.partner(&read::<String>(&body)?).await?;
-    door.hub.erase_partner(&partner).await.map(Json)
+    door.erase_partner(&partner).await.map(Json)
 }

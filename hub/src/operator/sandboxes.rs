@@ -116,8 +116,8 @@ async fn usage(State(door): State<Door>, Query(recent): Query<Recent>) -> Answer
     door.hub.store.task_usage(recent.agent.as_deref(), recent.last.unwrap_or(20)).await.map(Json)
 }
 
-async fn list(State(door): State<Door>) -> Json<Vec<Listed>> {
-    Json(door.hub.residents.list())
+async fn list(State(door): State<Door>) -> Answer<Vec<Listed>> {
+    door.sandboxes().await.map(Json)
 }
 
 async fn spawn(State(door): State<Door>, body: Bytes) -> Answer {

@@ -59,7 +59,7 @@ fn of_an_agent() -> Vec<(&'static str, MethodRouter<Reloading>)> {
 /// Every route. The router is built from nothing else, so [`inventory`] misses none.
 fn routes() -> Vec<(&'static str, MethodRouter<Reloading>)> {
     let mut routes = vec![
-        ("GET /healthz", get(async || "ok\n")),
+        ("GET /healthz", get(health)),
         ("GET /.well-known/agent-card.json", get(a2a::card)),
         ("POST /.well-known/lazaret/evidence", post(evidence::prove)),
         ("POST /", post(a2a::jsonrpc)),
@@ -71,6 +71,13 @@ fn routes() -> Vec<(&'static str, MethodRouter<Reloading>)> {
     routes.extend(anp::routes().into_iter().chain(acp::routes()).chain(mcp::routes()));
     routes.extend(access::routes().into_iter().chain(submissions::routes()));
     routes
+}
+
+/// A replica that has lost its database asks not to be sent requests.
+async fn health(
+    axum::extract::State(front): axum::extract::State<Front>,
+) -> crate::refusal::Result<&'static str> {
+    front.hub.store.is_current().then_some("ok\n").ok_or_else(crate::refusal::store_unavailable)
 }
 
 /// The routes and A2A methods, for the test that tries each of them without the right to.

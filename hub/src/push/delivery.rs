@@ -36,7 +36,12 @@ pub(crate) async fn deliver(hub: Arc<Hub>, site: watch::Receiver<Arc<Site>>) {
     let (mut sending, mut busy) = (JoinSet::new(), HashMap::<_, (i64, String)>::new());
     loop {
         let heads = hub.store.outbox_heads(2 * AT_ONCE_PER_PARTNER as u32).await;
-        let mut pause = if heads.is_ok() { Duration::from_hours(1) } else { AFTER_FAULT };
+        // A replica that is lost leaves its notifications to the others, and tells nobody.
+        let mut pause = if heads.is_ok() && !hub.store.is_shared() {
+            Duration::from_hours(1)
+        } else {
+            AFTER_FAULT
+        };
         for (number, partner, due) in heads.unwrap_or_default() {
             let theirs = busy.values().filter(|(_, other)| *other == partner).count();
             let taken = busy.values().any(|(other, _)| *other == number);
@@ -64,7 +69,7 @@ pub(crate) async fn deliver(hub: Arc<Hub>, site: watch::Receiver<Arc<Site>>) {
 }
 
 async fn attempt(hub: &Hub, site: &Site, number: i64) -> Result<()> {
-    let Some(owed) = hub.store.owed(number).await? else { return Ok(()) };
+    let Some(owed) = hub.store.take_owed(number).await? else { return Ok(()) };
     let give_up = async || {
         tracing::warn!(task = owed.trail.task, "a webhook's notifications are given up");
         hub.store.settle_notification(number, true).await

@@ -111,6 +111,11 @@ impl Secrets {
         Err(Kind::NotFound.refuse("unknown_secret", message))
     }
 
+    /// Has the store's read again, since another replica has changed one.
+    pub(crate) fn forget_stored(&self) {
+        self.stored.forget();
+    }
+
     /// Every secret by name. With `check`, each is read too.
     pub(crate) async fn list(&self, check: bool) -> Result<Vec<Listing>> {
         let (sources, mut all) = (self.sources()?, Vec::new());

@@ -1,4 +1,4 @@
-//! The store's secrets. This process is their only writer, so it can remember what it has read.
+//! The store's secrets. What has been read is remembered, until it or another replica changes any.
 
 use std::collections::HashMap;
 use std::sync::{Arc, PoisonError, RwLock};
@@ -14,7 +14,8 @@ use crate::store::Store;
 pub(super) struct Stored {
     store: Store,
     vault: Arc<Vault>,
-    known: RwLock<HashMap<String, Value>>,
+    /// With how often it has been emptied for another replica's change.
+    known: RwLock<(HashMap<String, Value>, u64)>,
     /// Held to read or write the store, so that a value read before a change is not kept after it.
     turn: Mutex<()>,
 }
@@ -29,15 +30,24 @@ impl Stored {
     }
 
     pub(super) async fn get(&self, name: &str) -> Result<Option<Value>> {
-        if let Some(value) = self.known.read().unwrap_or_else(PoisonError::into_inner).get(name) {
+        self.store.current().await?;
+        let known = || self.known.read().unwrap_or_else(PoisonError::into_inner);
+        if let Some(value) = known().0.get(name) {
             return Ok(Some(value.clone()));
         }
-        let _turn = self.turn.lock().await;
+        let (_turn, before) = (self.turn.lock().await, known().1);
         let Some(sealed) = self.store.secret(name).await? else { return Ok(None) };
         let value = self.vault.unseal(&place(name), &sealed)?;
         let mut known = self.known.write().unwrap_or_else(PoisonError::into_inner);
-        known.insert(name.into(), value.clone());
+        if known.1 == before {
+            known.0.insert(name.into(), value.clone());
+        }
         Ok(Some(value))
+    }
+
+    pub(super) fn forget(&self) {
+        let mut known = self.known.write().unwrap_or_else(PoisonError::into_inner);
+        *known = (HashMap::new(), known.1 + 1);
     }
 
     pub(super) async fn set(self: &Arc<Self>, name: &str, value: &[u8]) -> Result<()> {
@@ -63,8 +73,11 @@ impl Stored {
         // Apart from the request: a write goes on after a hang-up, and must keep its turn.
         let changing = tokio::spawn(async move {
             let _turn = stored.turn.lock().await;
-            stored.known.write().unwrap_or_else(PoisonError::into_inner).remove(&name);
-            write.await
+            stored.known.write().unwrap_or_else(PoisonError::into_inner).0.remove(&name);
+            let written = write.await;
+            drop(_turn);
+            stored.store.settled().await;
+            written
         });
         changing.await.map_err(Refusal::internal)?
     }

@@ -1,5 +1,6 @@
 //! `lazaret serve`: opens both doors, and closes them in good order.
 
+mod clustering;
 mod hosting;
 pub(crate) mod listener;
 mod reload;
@@ -14,6 +15,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use reload::{Reloader, not_serving};
 
@@ -57,11 +59,25 @@ pub(crate) async fn serve(config_path: &Path, ready: impl FnOnce(&Hub, &Site)) -
         let message = format!("a hub is already serving {}", config_path.display());
         return Err(Kind::Failed.refuse("already_serving", message));
     };
-    let served = run(&hub, config, ready).await;
-    served.and(hub.close().await)
+    // It outlasts the rest, since sandboxes on workers are saved through it.
+    let mut listening = None;
+    let served = run(&hub, config, &mut listening, ready).await;
+    let closed = hub.close().await;
+    match served {
+        Ok(true) => closed,
+        Ok(false) => Err(Kind::Failed
+            .refuse(crate::cluster::FENCED, "the other replicas have given this one up")),
+        Err(refusal) => Err(refusal),
+    }
 }
 
-async fn run(hub: &Arc<Hub>, config: Config, ready: impl FnOnce(&Hub, &Site)) -> Result<()> {
+/// False if it ends because its lease has run out.
+async fn run(
+    hub: &Arc<Hub>,
+    config: Config,
+    listening: &mut Option<AbortOnDropHandle<()>>,
+    ready: impl FnOnce(&Hub, &Site),
+) -> Result<bool> {
     raise_file_limit();
     let hangups = signal(SignalKind::hangup()).map_err(Refusal::internal)?;
     let cannot_listen = |error| {
@@ -72,26 +88,39 @@ async fn run(hub: &Arc<Hub>, config: Config, ready: impl FnOnce(&Hub, &Site)) ->
     let bound = socket.local_addr().map_err(cannot_listen)?;
     let most_connections = config.limits.connections.get() as usize;
     let (did, keys) = (hub.keys.did.as_str(), &hub.keys.statement());
-    hub.store.log(Event::HubStarted { hub: did, version: crate::VERSION, keys }.entry()?).await?;
+    let (version, replica) = (crate::VERSION, hub.cluster.name.as_deref());
+    hub.store.log(Event::HubStarted { hub: did, version, keys, replica }.entry()?).await?;
     let mut stop = Stop::catch()?;
+    let (serving, mut early_door) = (clustering::Serving::default(), None);
+    if let Some(address) = config.cluster_listen() {
+        *listening = Some(clustering::listen(hub, address, serving.clone()).await?);
+    }
+    if config.cluster.workers {
+        // An agent may load only once a worker has joined, for which the operator needs a token.
+        early_door = Some(operator::open_door(hub, None, operator::SOCKET)?);
+    }
     let reloader = tokio::select! {
         started = Reloader::start(hub.clone(), config, bound) => started?,
-        () = stop.requested() => return Ok(()),
+        () = stop.requested() => return Ok(true),
     };
 
     let _hosting = hosting::start(hub.clone(), reloader.clone());
     tokio::select! {
         _ = tokio::time::timeout(SUBMITTED_START, hub.submissions.loaded(None)) => {}
-        () = stop.requested() => return Ok(()),
+        () = stop.requested() => return Ok(true),
     }
 
     let _calls =
         hub.switchboard.connect(protocols::for_calls(hub.clone(), reloader.site.subscribe()));
     hub.tasks.revive(&reloader.site(), &hub.admission).await?;
+    hub.tasks.keep_homes(&reloader.site().config, false).await?;
     hub.residents.tend();
+    let _ = serving.set(Arc::downgrade(&reloader));
     let mut chores = hub.keep_house();
     chores.spawn(push::deliver(hub.clone(), reloader.site.subscribe()));
     chores.spawn(reloader.clone().watch(hangups));
+    chores.spawn(clustering::take_part(hub.clone(), reloader.clone()));
+    drop(early_door);
     let _door = operator::open_door(hub, Some(&reloader), operator::SOCKET)?;
     ready(hub, &reloader.site());
 
@@ -111,12 +140,13 @@ async fn run(hub: &Arc<Hub>, config: Config, ready: impl FnOnce(&Hub, &Site)) ->
     tokio::select! {
         () = serving => {}
         () = stopping => {}
+        () = hub.store.fenced().cancelled() => return Ok(false),
     }
-    Ok(())
+    Ok(true)
 }
 
 /// Each connection and sandbox takes descriptors, and the usual soft limit is 1,024.
-fn raise_file_limit() {
+pub(crate) fn raise_file_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::warn!("cannot raise the limit on open files: {error}");

@@ -96,7 +96,10 @@ impl Reloader {
         let _turn = self.turn.lock().await;
         let (before, config) = (self.site(), Config::load(&self.hub.config_path)?);
         let old = &before.config;
-        let fixed: [(&[&str], bool); 4] = [
+        let fixed: [(&[&str], bool); 7] = [
+            (&["database"], config.database == old.database),
+            (&["objects"], config.objects == old.objects),
+            (&["cluster"], config.cluster == old.cluster),
             (&["listen"], config.listen == old.listen || config.listen == before.bound),
             (&["tls"], config.tls.is_some() == old.tls.is_some()),
             (&["limits", "tasks"], config.limits.tasks == old.limits.tasks),

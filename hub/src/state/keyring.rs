@@ -11,7 +11,7 @@ use lazaret_provenance::delegation::{Claims, Said};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use super::keys::key_file;
+use super::keys::{MISSING, key_file};
 use super::{Folder, replace_private};
 use crate::config::LONGEST_TOKEN;
 use crate::refusal::{Kind, Refusal, Result};
@@ -40,7 +40,7 @@ pub(crate) struct Generation {
 }
 
 /// One line of the manifest.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Listed {
     pub(crate) purpose: Purpose,
     number: u32,
@@ -82,13 +82,21 @@ fn file_name(purpose: Purpose, number: u32) -> String {
 
 fn read_key(path: &Path) -> Result<SigningKey> {
     if !path.exists() {
-        return Err(Refusal::file(path, "this key is missing; restore it from a backup"));
+        return Err(Refusal::file(path, MISSING));
     }
     SigningKey::from_pem(&Zeroizing::new(text::read(path)?)).map_err(|e| Refusal::file(path, e))
 }
 
 fn manifest(keys: Vec<Listed>) -> Result<String> {
     serde_json::to_string_pretty(&Manifest { format: FORMAT, keys }).map_err(Refusal::internal)
+}
+
+fn listed_in(folder: &Path, manifest: &str) -> Result<Vec<Listed>> {
+    let unusable = |cause: String| Refusal::file(&folder.join(MANIFEST), cause);
+    match json::parse(manifest.as_bytes()).map_err(|error| unusable(error.to_string()))? {
+        Manifest { format: FORMAT, keys } => Ok(keys),
+        Manifest { format, .. } => Err(unusable(format!("format {format} needs a newer Lazaret"))),
+    }
 }
 
 impl Ring {
@@ -137,13 +145,36 @@ impl Keys {
             let line = |purpose| Ok(Listed::new(purpose, 1, &first(&file_name(purpose, 1))?));
             manifest(Purpose::ALL.into_iter().map(line).collect::<Result<_>>()?).map(Zeroizing::new)
         })?;
-        let unusable = |cause: String| Refusal::file(&keys.join(MANIFEST), cause);
-        let Manifest { format, keys: listed } =
-            json::parse(text.as_bytes()).map_err(|error| unusable(error.to_string()))?;
-        if format != FORMAT {
-            return Err(unusable(format!("format {format} needs a newer Lazaret")));
+        let ring = Ring::load(&keys, listed_in(&keys, &text)?)?;
+        Ok(Self { did, ring: RwLock::new(ring.into()), folder: keys })
+    }
+
+    /// Takes up a change that another replica has made to the files. True if there was one. Files
+    /// that are still arriving are passed over, and what cannot be read leaves the keys as they are.
+    pub(crate) fn reread(&self) -> bool {
+        let (before, text) = (self.ring(), text::read(&self.folder.join(MANIFEST)));
+        let listed = text.and_then(|text| listed_in(&self.folder, &text)).ok();
+        let changed = listed.filter(|listed| *listed != before.listed);
+        let Some(Ok(new)) = changed.map(|listed| Ring::load(&self.folder, listed)) else {
+            return false;
+        };
+        let mut ring = self.ring.write().unwrap_or_else(PoisonError::into_inner);
+        // This hub may have adopted a later one meanwhile.
+        Arc::ptr_eq(&ring, &before).then(|| *ring = new.into()).is_some()
+    }
+
+    /// Keeps other replicas that share the folder from changing the keys, until it is dropped.
+    pub(crate) fn lock(&self) -> Result<std::fs::File> {
+        let folder = std::fs::File::open(&self.folder)
+            .map_err(|error| Refusal::file(&self.folder, error))?;
+        match folder.try_lock() {
+            Err(std::fs::TryLockError::WouldBlock) => {
+                Err(Kind::Busy
+                    .refuse("keys_in_use", "another replica is changing the keys; try again"))
+            }
+            // Some network file systems cannot lock a folder.
+            _ => Ok(folder),
         }
-        Ok(Self { did, ring: RwLock::new(Ring::load(&keys, listed)?.into()), folder: keys })
     }
 
     fn ring(&self) -> Arc<Ring> {

@@ -6,7 +6,10 @@ use super::{Folder, create_private};
 use crate::refusal::{Refusal, Result};
 use crate::text;
 
-/// Reads a file under `keys/`. It is made only while there is no database: a key that goes
+pub(super) const MISSING: &str =
+    "this key is missing; restore it from a backup, or for a replica from another replica";
+
+/// Reads a file under `keys/`. It is made only while the store is new: a key that goes
 /// missing later must be restored, since a new one would silently orphan what the old one made.
 pub(super) fn key_file(
     folder: &Folder,
@@ -16,13 +19,16 @@ pub(super) fn key_file(
     let keys = folder.path().join("keys");
     let path = keys.join(name);
     if !path.exists() {
-        if folder.database().exists() {
-            return Err(Refusal::file(&path, "this key is missing; restore it from a backup"));
+        if !folder.may_make_keys() {
+            return Err(Refusal::file(&path, MISSING));
         }
         let content = generate()?;
-        std::fs::create_dir_all(&keys)
-            .and_then(|()| create_private(&path, content.as_bytes()))
-            .map_err(|error| Refusal::file(&path, error))?;
+        let made =
+            std::fs::create_dir_all(&keys).and_then(|()| create_private(&path, content.as_bytes()));
+        // Another replica that shares the folder may have been quicker.
+        made.or_else(
+            |error| if path.exists() { Ok(()) } else { Err(Refusal::file(&path, error)) },
+        )?;
     }
     text::read(&path).map(Zeroizing::new)
 }

@@ -3,15 +3,18 @@
 mod keyring;
 mod keys;
 mod master;
+mod storage;
 mod vault;
 
 use std::fs::{DirBuilder, File, OpenOptions, Permissions, TryLockError};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 pub(crate) use keyring::{Generation, Keys, Listed, Ring};
 pub(crate) use master::{Keeper, MasterKey, Outside};
+pub(crate) use storage::Whereabouts;
 use tempfile::{NamedTempFile, PersistError};
 pub(crate) use vault::Vault;
 
@@ -22,6 +25,8 @@ use crate::refusal::{Refusal, Result};
 pub(crate) struct Folder {
     path: PathBuf,
     handle: File,
+    /// Its store has data, so a key that is missing must not be made anew.
+    expects_keys: AtomicBool,
 }
 
 /// Proof that this process owns the folder. The system releases it when the process ends.
@@ -47,13 +52,25 @@ impl Folder {
             if handle.metadata()?.permissions().mode() & 0o077 != 0 {
                 handle.set_permissions(Permissions::from_mode(0o700))?;
             }
-            std::io::Result::Ok(Self { path: path.canonicalize()?, handle })
+            std::io::Result::Ok(Self {
+                path: path.canonicalize()?,
+                handle,
+                expects_keys: false.into(),
+            })
         };
         open().map_err(|error| Refusal::file(&path, error))
     }
 
     pub(crate) fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub(crate) fn expect_keys(&self) {
+        self.expects_keys.store(true, Ordering::Relaxed);
+    }
+
+    fn may_make_keys(&self) -> bool {
+        !self.expects_keys.load(Ordering::Relaxed) && !self.database().exists()
     }
 
     pub(crate) fn database(&self) -> PathBuf {

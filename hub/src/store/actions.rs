@@ -1,19 +1,24 @@
 //! The commit that comes before every action, and the usage that rides along with it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
+use chrono::Utc;
 use lazaret_provenance::Entry;
 use serde::{Deserialize, Serialize};
-use sqlx::SqliteConnection;
 
 use super::effects::{self, StoredEffect};
-use super::{Store, approvals, log};
+use super::sql::{self, Value, query};
+use super::writer::{Reach, Writing};
+use super::{Store, approvals, usage};
 use crate::config::Money;
 use crate::log::Trail;
 use crate::refusal::Result;
 
 /// Budgets' counters share a table with quotas', under names that start so.
 pub(crate) const COUNTER: &str = "budget ";
+
+/// By counter: what is used, and until when.
+pub(crate) type Counts = HashMap<String, (u64, i64)>;
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct Totals {
@@ -38,8 +43,9 @@ pub(crate) struct Usage {
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Backlog {
     pub(crate) entries: Vec<Entry>,
-    /// By name: what is used, and until when.
-    pub(crate) counters: HashMap<String, (u64, i64)>,
+    pub(crate) counters: Counts,
+    /// For counters that other replicas add to too: what to add, and when a new count would end.
+    pub(crate) shares: HashMap<String, (i64, i64)>,
     /// By partner and agent.
     pub(crate) totals: HashMap<(String, String), Totals>,
 }
@@ -50,6 +56,21 @@ pub(crate) struct Intent {
     pub(crate) entry: Entry,
     pub(crate) approval: Option<String>,
     pub(crate) effect: Option<(Trail, StoredEffect)>,
+    /// Counters that other replicas add to too, and the most that each may stand at.
+    pub(crate) caps: Vec<(String, u64)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Committed {
+    Yes,
+    ApprovalGone,
+    OverCap,
+}
+
+impl Intent {
+    pub(crate) fn of(entry: Entry) -> Self {
+        Self { entry, approval: None, effect: None, caps: Vec::new() }
+    }
 }
 
 impl Totals {
@@ -66,7 +87,7 @@ impl Totals {
     }
 }
 
-/// Small enough that SQLite's sums of them stay whole numbers.
+/// Small enough that a database's sums of them stay whole numbers.
 fn bounded(amount: u64) -> i64 {
     amount.min(1 << 61) as i64
 }
@@ -76,48 +97,74 @@ impl Backlog {
         self.entries.is_empty() && self.counters.is_empty() && self.totals.is_empty()
     }
 
-    async fn write(self, db: &mut SqliteConnection) -> sqlx::Result<()> {
+    /// Returns how the shared counters then stand.
+    async fn write(self, writing: &mut Writing<'_>, replica: &str) -> sql::Result<Counts> {
+        let (db, now, mut counts) = (&mut *writing.db, Utc::now(), Counts::new());
         for (name, (used, ends)) in self.counters {
-            let query = sqlx::query("REPLACE INTO usage VALUES (?, ?, ?)");
-            query.bind(name).bind(bounded(used)).bind(ends).execute(&mut *db).await?;
+            db.run(usage::set(&name, bounded(used), ends)).await?;
+        }
+        for (name, (more, ends)) in self.shares {
+            let (used, ends) = usage::standing(db, &name).await?.unwrap_or((0, ends));
+            let used = used.saturating_add_signed(more);
+            db.run(usage::set(&name, bounded(used), ends)).await?;
+            counts.insert(name, (used, ends));
         }
         for ((partner, agent), mut totals) in self.totals {
-            let query = sqlx::query(
-                "INSERT INTO daily_usage VALUES (date(), ?, ?, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
-                 ON CONFLICT DO UPDATE SET tasks = tasks + ?3, cpu_us = cpu_us + ?4,
-                     actions = actions + ?5, bytes_out = bytes_out + ?6, bytes_in = bytes_in + ?7,
-                     tokens_in = tokens_in + ?8, tokens_out = tokens_out + ?9,
-                     cost = min(cost + ?10, 1 << 61)",
+            let mut add = query(
+                "INSERT INTO daily_usage AS old VALUES (?, ?, ?, ?, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12)
+                 ON CONFLICT (day, partner, agent, share) DO UPDATE SET tasks = old.tasks + ?5,
+                     cpu_us = old.cpu_us + ?6, actions = old.actions + ?7,
+                     bytes_out = old.bytes_out + ?8, bytes_in = old.bytes_in + ?9,
+                     tokens_in = old.tokens_in + ?10, tokens_out = old.tokens_out + ?11,
+                     cost = CASE WHEN old.cost < ?13 THEN old.cost + ?12 ELSE old.cost END",
+                (now.date_naive().to_string(), partner, agent, replica),
             );
-            let bind = |query: super::Query, amount: &mut u64| query.bind(bounded(*amount));
-            let query = totals.columns().into_iter().fold(query.bind(partner).bind(agent), bind);
-            query.execute(&mut *db).await?;
+            let amounts = totals.columns().map(|amount| *amount).into_iter().chain([u64::MAX]);
+            add.push("", amounts.map(|amount| bounded(amount).into()).collect::<Vec<Value>>());
+            db.run(add).await?;
         }
-        log::append(db, &self.entries).await
+        writing.entries.extend(self.entries);
+        Ok(counts)
     }
 }
 
 impl Store {
-    /// Stores a backlog and, unless its approval cannot be spent, an intent. False in that case.
+    /// Stores a backlog and, unless something stands in its way, an intent. `has_shares` says
+    /// whether the backlog may have any.
     pub(crate) async fn commit_action(
         &self,
         backlog: impl FnOnce() -> Backlog + Send + 'static,
+        has_shares: bool,
         intent: Option<Intent>,
-    ) -> Result<bool> {
-        let commit = self.writer.write(move |db| {
+    ) -> Result<(Committed, Counts)> {
+        let is_contended =
+            intent.as_ref().is_some_and(|it| it.approval.is_some() || !it.caps.is_empty());
+        let (reach, me) =
+            (Reach::cluster_if(has_shares || is_contended), self.replica().to_owned());
+        let commit = self.writer.write(reach, move |mut writing| {
             Box::pin(async move {
                 // Taken only now, so that an older count never overwrites a newer.
-                backlog().write(db).await?;
-                let Some(Intent { entry, approval, effect }) = intent else { return Ok(true) };
+                let mut counts = backlog().write(&mut writing, &me).await?;
+                let Some(Intent { entry, approval, effect, caps }) = intent else {
+                    return Ok((Committed::Yes, counts));
+                };
+                for (name, most) in caps {
+                    let count = usage::standing(writing.db, &name).await?.unwrap_or_default();
+                    counts.insert(name, count);
+                    if count.0 > most {
+                        return Ok((Committed::OverCap, counts));
+                    }
+                }
                 if let Some(id) = approval
-                    && !approvals::spend(db, &id).await?
+                    && !approvals::spend(&mut writing, &id).await?
                 {
-                    return Ok(false);
+                    return Ok((Committed::ApprovalGone, counts));
                 }
                 if let Some((trail, effect)) = effect {
-                    effects::insert(db, &trail, &effect).await?;
+                    writing.db.run(effects::insert(&trail, &effect, &me)?).await?;
                 }
-                log::append(db, &[entry]).await.map(|()| true)
+                writing.entries.push(entry);
+                Ok((Committed::Yes, counts))
             })
         });
         commit.await
@@ -129,55 +176,54 @@ impl Store {
         backlog: impl FnOnce() -> Vec<Entry> + Send + 'static,
         entry: Entry,
     ) -> Result<()> {
-        let log = self.writer.queue(true, move |db| {
-            Box::pin(async move {
-                let mut entries = backlog();
-                entries.push(entry);
-                log::append(db, &entries).await
-            })
-        });
-        log.await
+        self.writer.append_at_once(|| backlog().into_iter().chain([entry]).collect()).await
     }
 
-    pub(crate) async fn counters(&self) -> Result<HashMap<String, (u64, i64)>> {
-        let query =
-            sqlx::query_as("SELECT name, used, ends_at FROM usage WHERE name LIKE ? || '%'");
-        let rows: Vec<(String, u64, i64)> = query.bind(COUNTER).fetch_all(&self.readers).await?;
+    /// Those of all budgets' counters that have not ended.
+    pub(crate) async fn counters(&self) -> Result<Counts> {
+        let all = "SELECT name, used, ends_at FROM usage WHERE name LIKE ? || '%' AND ends_at > ?";
+        self.counts(query(all, (COUNTER, Utc::now()))).await
+    }
+
+    pub(crate) async fn counters_named(&self, names: &[String]) -> Result<Counts> {
+        self.counts(query("SELECT name, used, ends_at FROM usage WHERE name IN ?", (names,))).await
+    }
+
+    async fn counts(&self, query: sql::Query) -> Result<Counts> {
+        let rows: Vec<(String, u64, i64)> = self.readers.all(query).await?;
         Ok(rows.into_iter().map(|(name, used, ends)| (name, (used, ends))).collect())
     }
 
     /// By partner and agent, from the start of one day in UTC.
     pub(crate) async fn usage_since(&self, day: chrono::NaiveDate) -> Result<Vec<Usage>> {
-        type Row = (String, String, u64, u64, u64, u64, u64, u64, u64, f64);
-        let rows = sqlx::query_as::<_, Row>(
-            "SELECT partner, agent, sum(tasks), sum(cpu_us), sum(actions), sum(bytes_out),
-                    sum(bytes_in), sum(tokens_in), sum(tokens_out), total(cost)
-             FROM daily_usage WHERE day >= ? GROUP BY partner, agent ORDER BY partner, agent",
+        let rows = query(
+            "SELECT partner, agent, tasks, cpu_us, actions, bytes_out, bytes_in, tokens_in,
+                    tokens_out, cost
+             FROM daily_usage WHERE day >= ?",
+            (day.to_string(),),
         );
-        let read = |row: Row| {
-            let (
-                partner,
-                agent,
-                tasks,
-                cpu_us,
-                actions,
-                bytes_out,
-                bytes_in,
-                tokens_in,
-                tokens_out,
-                cost,
-            ) = row;
-            let cost = Money(cost as u64);
-            let used =
+        let mut sums = BTreeMap::<_, Totals>::new();
+        for (
+            partner,
+            agent,
+            tasks,
+            cpu_us,
+            actions,
+            bytes_out,
+            bytes_in,
+            tokens_in,
+            tokens_out,
+            cost,
+        ) in self.readers.all(rows).await?
+        {
+            let cost = Money(cost);
+            let more =
                 Totals { tasks, cpu_us, actions, bytes_out, bytes_in, tokens_in, tokens_out, cost };
-            Usage { partner, agent, used }
-        };
-        Ok(rows
-            .bind(day.to_string())
-            .fetch_all(&self.readers)
-            .await?
+            sums.entry((partner, agent)).or_default().add(more);
+        }
+        Ok(sums
             .into_iter()
-            .map(read)
+            .map(|((partner, agent), used)| Usage { partner, agent, used })
             .collect())
     }
 }

@@ -3,9 +3,10 @@
 use chrono::{DateTime, Utc};
 use lazaret_provenance::{Entry, Hash};
 use serde::{Deserialize, Serialize};
-use sqlx::SqliteConnection;
 
-use super::{Store, decode, encode, log, time};
+use super::sql::{self, Arguments, Db, Query, query};
+use super::writer::{Reach, Writing};
+use super::{Store, Topic, decode, encode};
 use crate::log::{Event, Trail};
 use crate::refusal::Result;
 
@@ -49,26 +50,25 @@ pub(crate) struct Approval {
     pub(crate) trail: Option<Trail>,
 }
 
-type Row = (String, String, Consent, i64, i64, Option<String>, String, bool, Option<String>);
+type Time = DateTime<Utc>;
+type Row = (String, String, Consent, Time, Time, Option<String>, String, bool, Option<String>);
 
-macro_rules! select {
-    ($rest:literal) => {
-        sqlx::query_as::<_, Row>(concat!(
-            "SELECT id, task, state, created_at, expires_at, note, summary, announced, trail
-             FROM approvals ",
-            $rest
-        ))
-    };
+const STALE: &str = "WHERE state IN ('pending', 'approved') AND (expires_at <= ? OR task != ''
+    AND NOT EXISTS (SELECT 1 FROM tasks WHERE tasks.id = approvals.task AND ended = 0))";
+
+fn select(rest: &str, arguments: impl Arguments) -> Query {
+    let columns = "id, task, state, created_at, expires_at, note, summary, announced, trail";
+    query(format!("SELECT {columns} FROM approvals {rest}"), arguments)
 }
 
-fn read(row: Row) -> sqlx::Result<Approval> {
+fn read(row: Row) -> sql::Result<Approval> {
     let (id, task, state, created, expires, note, summary, announced, trail) = row;
     Ok(Approval {
         id,
         task: Some(task).filter(|task| !task.is_empty()),
         state,
-        created: time(created),
-        expires: time(expires),
+        created,
+        expires,
         note,
         summary: decode(&summary)?,
         announced,
@@ -78,45 +78,50 @@ fn read(row: Row) -> sqlx::Result<Approval> {
 
 impl Approval {
     /// The entry that says how it stands.
-    fn entry(&self, digest: Option<Hash>) -> sqlx::Result<Entry> {
+    fn entry(&self, digest: Option<Hash>) -> sql::Result<Entry> {
         let Summary { what, code, .. } = &self.summary;
         let (approval, state, note) = (self.id.as_str(), self.state, self.note.as_deref());
         let event = Event::Approval { approval, state, what, code, digest, note };
         let entry = self.trail.as_ref().map_or_else(|| event.entry(), |trail| trail.entry(&event));
-        entry.map_err(|refusal| sqlx::Error::Encode(refusal.into()))
+        entry.map_err(sql::Error::data)
     }
 
-    async fn save(&self, db: &mut SqliteConnection) -> sqlx::Result<()> {
-        let query = sqlx::query(
-            "UPDATE approvals SET state = ?1, note = ?2, sealed = iif(?1 = 'approved', sealed, NULL)
-             WHERE id = ?3",
-        );
-        query.bind(self.state).bind(&self.note).bind(&self.id).execute(&mut *db).await?;
-        log::append(db, &[self.entry(None)?]).await
+    /// Returns the entry that must go with it.
+    async fn save(&self, db: &mut Db) -> sql::Result<Entry> {
+        let save = "UPDATE approvals SET state = ?1, note = ?2,
+                        sealed = CASE WHEN ?1 = 'approved' THEN sealed END WHERE id = ?3";
+        db.run(query(save, (self.state, self.note.as_ref(), &self.id))).await?;
+        self.entry(None)
     }
 }
 
 /// Closes those whose time has run out or whose task has ended.
-async fn close_stale(db: &mut SqliteConnection) -> sqlx::Result<()> {
+async fn close_stale(writing: &mut Writing<'_>) -> sql::Result<()> {
     let now = Utc::now();
-    let stale = select!(
-        "WHERE state IN ('pending', 'approved') AND (expires_at <= ? OR task != '' AND NOT EXISTS
-               (SELECT 1 FROM tasks WHERE tasks.id = approvals.task AND ended = 0))"
-    );
-    for row in stale.bind(now.timestamp_micros()).fetch_all(&mut *db).await? {
+    for row in writing.db.all(select(STALE, (now,))).await? {
         let approval = read(row)?;
         let state = if approval.expires <= now { Consent::Expired } else { Consent::Void };
-        Approval { state, ..approval }.save(db).await?;
+        writing.entries.push(Approval { state, ..approval }.save(writing.db).await?);
     }
     Ok(())
 }
 
+/// Closes all that are open, and returns the entries that say so.
+pub(super) async fn void_all(db: &mut Db) -> sql::Result<Vec<Entry>> {
+    let mut entries = Vec::new();
+    for row in db.all(select("WHERE state IN ('pending', 'approved')", ())).await? {
+        entries.push(Approval { state: Consent::Void, ..read(row)? }.save(db).await?);
+    }
+    Ok(entries)
+}
+
 /// Uses an approval up. False unless it is approved, in date, and its task lives.
-pub(super) async fn spend(db: &mut SqliteConnection, id: &str) -> sqlx::Result<bool> {
-    close_stale(db).await?;
-    let found = select!("WHERE id = ? AND state = 'approved'").bind(id);
-    let Some(row) = found.fetch_optional(&mut *db).await? else { return Ok(false) };
-    Approval { state: Consent::Spent, ..read(row)? }.save(db).await.map(|()| true)
+pub(super) async fn spend(writing: &mut Writing<'_>, id: &str) -> sql::Result<bool> {
+    close_stale(writing).await?;
+    let found = writing.db.first(select("WHERE id = ? AND state = 'approved'", (id,)));
+    let Some(row) = found.await? else { return Ok(false) };
+    writing.entries.push(Approval { state: Consent::Spent, ..read(row)? }.save(writing.db).await?);
+    Ok(true)
 }
 
 impl Store {
@@ -129,39 +134,31 @@ impl Store {
         sealed: Vec<u8>,
         most: u32,
     ) -> Result<Option<Approval>> {
-        let request = self.writer.write(move |db| {
+        let request = self.writer.write(Reach::Cluster, move |mut writing| {
             Box::pin(async move {
-                close_stale(db).await?;
-                let task = new.task.clone().unwrap_or_default();
-                let standing = select!(
+                close_stale(&mut writing).await?;
+                let (db, task) = (writing.db, new.task.clone().unwrap_or_default());
+                let standing = select(
                     "WHERE task = ? AND digest = ? AND (state IN ('pending', 'approved')
-                           OR task != '' AND state IN ('rejected', 'expired'))"
+                           OR task != '' AND state IN ('rejected', 'expired'))",
+                    (&task, digest),
                 );
-                let standing = standing.bind(&task).bind(digest.0.as_slice());
-                if let Some(row) = standing.fetch_optional(&mut *db).await? {
+                if let Some(row) = db.first(standing).await? {
                     return read(row).map(Some);
                 }
-                let open = sqlx::query_scalar(
-                    "SELECT count(*) FROM approvals
-                     WHERE task = ? AND (state = 'pending' OR task != '' AND state != 'spent')",
-                );
-                let open: u32 = open.bind(&task).fetch_one(&mut *db).await?;
-                if open >= most {
+                let open = "SELECT count(*) FROM approvals
+                            WHERE task = ? AND (state = 'pending' OR task != '' AND state != 'spent')";
+                if db.first(query(open, (&task,))).await? >= Some(most) {
                     return Ok(None);
                 }
-                sqlx::query("INSERT INTO approvals VALUES (?, ?, ?, ?, ?, ?, 0, NULL, ?, ?, ?)")
-                    .bind(&new.id)
-                    .bind(task)
-                    .bind(digest.0.as_slice())
-                    .bind(new.state)
-                    .bind(new.created.timestamp_micros())
-                    .bind(new.expires.timestamp_micros())
-                    .bind(encode(&new.summary)?)
-                    .bind(new.trail.as_ref().map(encode).transpose()?)
-                    .bind(sealed)
-                    .execute(&mut *db)
-                    .await?;
-                log::append(db, &[new.entry(Some(digest))?]).await.map(|()| Some(new))
+                let (summary, trail) = (encode(&new.summary)?, new.trail.as_ref().map(encode).transpose()?);
+                db.run(query(
+                    "INSERT INTO approvals VALUES (?, ?, ?, ?, ?, ?, 0, NULL, ?, ?, ?)",
+                    (&new.id, task, digest, new.state, new.created, new.expires, summary, trail, sealed),
+                ))
+                .await?;
+                writing.entries.push(new.entry(Some(digest))?);
+                Ok(Some(new))
             })
         });
         request.await
@@ -175,15 +172,16 @@ impl Store {
         state: Consent,
         note: Option<String>,
     ) -> Result<Option<(Approval, bool)>> {
-        let answer = self.writer.write(move |db| {
+        let answer = self.writer.write(Reach::Cluster, move |mut writing| {
             Box::pin(async move {
-                close_stale(db).await?;
-                let found = select!("WHERE id = ?").bind(id).fetch_optional(&mut *db).await?;
+                close_stale(&mut writing).await?;
+                let found = writing.db.first(select("WHERE id = ?", (id,))).await?;
                 let Some(before) = found.map(read).transpose()? else { return Ok(None) };
                 match (before.state, state) {
                     (Consent::Pending, _) | (Consent::Approved, Consent::Rejected) => {
                         let after = Approval { state, note, ..before };
-                        after.save(db).await.map(|()| Some((after, true)))
+                        writing.entries.push(after.save(writing.db).await?);
+                        Topic::Approvals.raise(writing.db).await.map(|()| Some((after, true)))
                     }
                     _ => Ok(Some((before, false))),
                 }
@@ -193,38 +191,46 @@ impl Store {
     }
 
     pub(crate) async fn spend_approval(&self, id: String) -> Result<bool> {
-        self.writer.write(move |db| Box::pin(async move { spend(db, &id).await })).await
+        let spend = self.writer.write(Reach::Cluster, move |mut writing| {
+            Box::pin(async move { spend(&mut writing, &id).await })
+        });
+        spend.await
     }
 
     pub(crate) async fn close_stale_approvals(&self) -> Result<()> {
-        self.writer.write(|db| Box::pin(close_stale(db))).await
+        if self.readers.first::<Row>(select(STALE, (Utc::now(),))).await?.is_none() {
+            return Ok(());
+        }
+        let close = self.writer.write(Reach::Cluster, |mut writing| {
+            Box::pin(async move { close_stale(&mut writing).await })
+        });
+        close.await
     }
 
     pub(crate) async fn mark_announced(&self, id: &str) -> Result<()> {
-        let query = sqlx::query("UPDATE approvals SET announced = 1 WHERE id = ?").bind(id);
-        self.change_all(vec![query], None).await.map(drop)
+        let mark = query("UPDATE approvals SET announced = 1 WHERE id = ?", (id,));
+        self.change_all(Reach::Cluster, vec![mark], None).await.map(drop)
     }
 
     pub(crate) async fn approval(&self, id: &str) -> Result<Option<Approval>> {
-        let row = select!("WHERE id = ?").bind(id).fetch_optional(&self.readers).await?;
-        Ok(row.map(read).transpose()?)
+        Ok(self.readers.first(select("WHERE id = ?", (id,))).await?.map(read).transpose()?)
     }
 
     pub(crate) async fn held_request(&self, id: &str) -> Result<Option<Vec<u8>>> {
-        let query = sqlx::query_scalar("SELECT sealed FROM approvals WHERE id = ?").bind(id);
-        Ok(query.fetch_optional(&self.readers).await?.flatten())
+        let find = query("SELECT sealed FROM approvals WHERE id = ?", (id,));
+        Ok(self.readers.first(find).await?.flatten())
     }
 
     /// Those that are pending, the oldest first; or the last `most` of all, the newest first.
     pub(crate) async fn approvals(&self, all: bool, most: u32) -> Result<Vec<Approval>> {
-        let query = match all {
-            true => select!("ORDER BY rowid DESC LIMIT ?"),
-            false => select!(
+        let rest = match all {
+            true => "ORDER BY rowid DESC LIMIT ?",
+            false => {
                 "WHERE state IN ('pending', 'approved') AND state = 'pending'
                  ORDER BY created_at LIMIT ?"
-            ),
+            }
         };
-        let rows = query.bind(most).fetch_all(&self.readers).await?;
-        Ok(rows.into_iter().map(read).collect::<sqlx::Result<_>>()?)
+        let rows = self.readers.all(select(rest, (most,))).await?;
+        Ok(rows.into_iter().map(read).collect::<sql::Result<_>>()?)
     }
 }

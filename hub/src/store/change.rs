@@ -1,14 +1,16 @@
 //! Writes tasks. Each change commits with its log entries and the notifications that it causes.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use a2a::{Artifact, Message, StreamResponse, Task, TaskStatus};
 use lazaret_provenance::{Entry, Hash};
-use sqlx::SqliteConnection;
 
+use super::sql::{self, Db, query};
 use super::tasks::{ARTIFACT, MESSAGE, state_name};
 use super::webhooks::{self, SealedWebhook};
-use super::{Allowance, Scope, Store, encode, kept, log, usage};
+use super::writer::{Reach, Writing};
+use super::{Allowance, HomeKey, Scope, Store, encode, kept, objects, usage};
 use crate::agents::Used;
 use crate::log::Trail;
 use crate::refusal::{Kind, Refusal, Result};
@@ -31,6 +33,8 @@ pub(crate) struct Arrival {
     pub(crate) signature: Option<Arc<str>>,
     /// The task that sent it.
     pub(crate) parent: Option<String>,
+    /// In a cluster, what keeps its context's later tasks coming to this replica.
+    pub(crate) home: Option<HomeKey>,
 }
 
 /// A task's new status, the messages and artifacts that changed, and the entries that say so.
@@ -46,6 +50,8 @@ pub(crate) struct Change {
     waiting: Option<String>,
     used: Option<String>,
     items: Vec<(&'static str, i64, String)>,
+    /// By position, the objects that have taken large artifacts' bodies.
+    objects: HashMap<i64, String>,
     /// The length that the history goes back to, and the ids of the message and its webhook.
     taken_back: Option<(i64, String, Option<String>)>,
     /// The event for the task's webhooks.
@@ -82,6 +88,7 @@ impl Change {
             waiting: None,
             used: None,
             items: Vec::new(),
+            objects: HashMap::new(),
             taken_back: None,
             announcement: None,
             entries,
@@ -130,31 +137,61 @@ impl Change {
         }
     }
 
-    async fn write_parts(&self, db: &mut SqliteConnection, task: i64) -> sqlx::Result<()> {
-        for (kind, position, body) in &self.items {
-            let query = sqlx::query("REPLACE INTO task_items VALUES (?, ?, ?, ?)");
-            query.bind(task).bind(kind).bind(position).bind(body).execute(&mut *db).await?;
+    async fn write_parts(&mut self, writing: &mut Writing<'_>, task: i64) -> sql::Result<()> {
+        let db = &mut *writing.db;
+        for (kind, position, body) in std::mem::take(&mut self.items) {
+            let object = self.objects.get(&position).filter(|_| kind == ARTIFACT);
+            let row = || (task, kind, position);
+            let mut add = query("INSERT INTO task_items VALUES (?, ?, ?, ", row());
+            add.push("?, ?) ON CONFLICT DO NOTHING", (&body, object));
+            if db.run(add).await? == 0 {
+                let this = "WHERE task = ?1 AND kind = ?2 AND position = ?3";
+                let old = db.first(query(format!("SELECT object FROM task_items {this}"), row()));
+                if let Some(Some::<String>(old)) = old.await? {
+                    db.run(objects::discard(&old, &self.id, false)).await?;
+                }
+                let mut replace = query("UPDATE task_items SET body = ?4, object = ?5 ", row());
+                replace.push(this, (body, object));
+                db.run(replace).await?;
+            }
+            if let Some(object) = object {
+                db.run(objects::keep(object)).await?;
+            }
         }
-        if let Some((history, message_id, webhook)) = &self.taken_back {
-            let query =
-                sqlx::query("DELETE FROM task_items WHERE task = ? AND kind = ? AND position >= ?");
-            query.bind(task).bind(MESSAGE).bind(history).execute(&mut *db).await?;
-            let query = sqlx::query("DELETE FROM message_ids WHERE task = ? AND id = ?");
-            query.bind(&self.id).bind(message_id).execute(&mut *db).await?;
-            let query = sqlx::query("DELETE FROM webhooks WHERE task = ? AND id = ?");
-            query.bind(&self.id).bind(webhook).execute(&mut *db).await?;
+        if let Some((history, message_id, webhook)) = self.taken_back.take() {
+            let messages = "DELETE FROM task_items WHERE task = ? AND kind = ? AND position >= ?";
+            for statement in [
+                query(messages, (task, MESSAGE, history)),
+                query("DELETE FROM message_ids WHERE task = ? AND id = ?", (&self.id, message_id)),
+                query("DELETE FROM webhooks WHERE task = ? AND id = ?", (&self.id, webhook)),
+            ] {
+                db.run(statement).await?;
+            }
         }
-        log::append(db, &self.entries).await
+        writing.entries.append(&mut self.entries);
+        Ok(())
     }
 }
 
 impl Arrival {
     /// Records the message's id. False if it has been used, and then nothing else may be written.
-    async fn claim(&self, db: &mut SqliteConnection, task: &str) -> sqlx::Result<bool> {
+    async fn claim(&self, db: &mut Db, task: &str) -> sql::Result<bool> {
         let Some((id, content)) = &self.identity else { return Ok(true) };
-        let query = sqlx::query("INSERT OR IGNORE INTO message_ids VALUES (?, ?, ?, ?, ?)");
-        let query = query.bind(&self.scope.owner).bind(&self.scope.agent).bind(id);
-        Ok(query.bind(content.0.as_slice()).bind(task).execute(db).await?.rows_affected() == 1)
+        let Scope { owner, agent } = &self.scope;
+        let mut claim = query(
+            "INSERT INTO message_ids SELECT ?, ?, ?, ?, ? ",
+            (owner, agent, id, *content, task),
+        );
+        match db.is_shared() {
+            // Waiting for another replica's claim could deadlock, at a caller's choosing.
+            true => {
+                let key = Hash::of(&[owner.as_bytes(), agent.as_bytes(), id.as_bytes()]);
+                claim.push("WHERE pg_try_advisory_xact_lock(?)", (kept::position(&key),));
+            }
+            false => claim.push("WHERE true", ()),
+        }
+        claim.push(" ON CONFLICT DO NOTHING", ());
+        Ok(db.run(claim).await? == 1)
     }
 }
 
@@ -168,101 +205,91 @@ impl Store {
         arrival: Arrival,
     ) -> Result<()> {
         change.keep_signature(&arrival);
-        let (admission, trail) = (trail.admission, encode(trail)?);
-        let create = self.writer.write(move |db| {
+        let (admission, trail, me) = (trail.admission, encode(trail)?, self.replica().to_owned());
+        let create = self.writer.write(Reach::cluster_if(!allowances.is_empty()), move |mut writing| {
             Box::pin(async move {
-                if let Some(refusal) = usage::exceeded(db, &allowances).await? {
-                    return Ok(Err(refusal));
+                let (db, Scope { owner, agent }) = (&mut *writing.db, &arrival.scope);
+                if let Some((at, ends)) = usage::exceeded(db, &allowances).await? {
+                    return Ok(allowances.get(at).map_or(Ok(()), |it| Err(it.refusal(ends))));
                 }
                 if !arrival.claim(db, &change.id).await? {
                     return Ok(Err(id_reused()));
                 }
                 usage::count(db, &allowances).await?;
+                let Change { id, context, state, ended, updated_at, head, .. } = &change;
                 if let Some(parent) = &arrival.parent {
-                    let query = sqlx::query("INSERT INTO calls VALUES (?, ?, ?, ?)");
-                    let query = query.bind(parent).bind(&change.id).bind(&arrival.scope.agent);
-                    query.bind(admission.0.as_slice()).execute(&mut *db).await?;
+                    let call = "INSERT INTO calls VALUES (?, ?, ?, ?)";
+                    db.run(query(call, (parent, id, agent, admission))).await?;
                 }
-                let inserted = sqlx::query(
-                "INSERT INTO tasks (id, agent, owner, partner, context, state, ended, updated_at,
-                                    head, trail, has_webhooks)
-                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
-            )
-            .bind(&change.id)
-            .bind(arrival.scope.agent)
-            .bind(arrival.scope.owner)
-            .bind(partner)
-            .bind(&change.context)
-            .bind(&change.state)
-            .bind(change.ended)
-            .bind(change.updated_at)
-            .bind(&change.head)
-            .bind(trail)
-            .execute(&mut *db)
-            .await?;
+                if let Some(home) = arrival.home {
+                    db.run(home.claim(&me)).await?;
+                }
+                let insert = query(
+                    "INSERT INTO tasks (id, agent, owner, partner, context, state, ended, updated_at,
+                                        head, trail, replica, has_webhooks)
+                     VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0) RETURNING number",
+                    (id, agent, owner, partner, context, state, *ended, *updated_at, head, trail, me),
+                );
+                let number = db.first(insert).await?.unwrap_or_default();
                 if let Some(webhook) = &arrival.webhook {
-                    webhooks::insert(db, &change.id, webhook).await?;
+                    webhooks::insert(db, id, webhook).await?;
                 }
-                change.write_parts(db, inserted.last_insert_rowid()).await.map(Ok)
+                change.write_parts(&mut writing, number).await.map(Ok)
             })
         });
         create.await?
     }
 
-    /// Changes a task. One that has ended is left as it is, and can only be ended again.
+    /// Changes one of this hub's tasks. One that has ended is left as it is, and can only be ended
+    /// again.
     pub(crate) async fn update_task(
         &self,
         mut change: Change,
         arrival: Option<Arrival>,
     ) -> Result<()> {
         arrival.iter().for_each(|arrival| change.keep_signature(arrival));
-        let update = self.writer.write(move |db| {
+        for (kind, position, body) in &mut change.items {
+            if *kind == ARTIFACT && self.objects.takes(body) {
+                let put = Box::pin(self.put_body(&change.id, std::mem::take(body)));
+                change.objects.insert(*position, put.await?);
+            }
+        }
+        let me = self.replica().to_owned();
+        let update = self.writer.write(Reach::Own, move |mut writing| {
             Box::pin(async move {
+                let (db, id) = (&mut *writing.db, change.id.clone());
                 if let Some(arrival) = &arrival {
-                    if arrival.webhook.is_some()
-                        && !webhooks::has_room(db, &change.id, arrival.webhook.as_ref()).await?
+                    if let Some(webhook) = &arrival.webhook
+                        && !webhooks::has_room(db, &id, webhook).await?
                     {
                         return Ok(Err(webhooks::too_many()));
                     }
-                    if !arrival.claim(db, &change.id).await? {
+                    if !arrival.claim(db, &id).await? {
                         return Ok(Err(id_reused()));
                     }
                     if let Some(webhook) = &arrival.webhook {
-                        webhooks::insert(db, &change.id, webhook).await?;
+                        webhooks::insert(db, &id, webhook).await?;
                     }
                 }
-                let updated: Vec<(i64, bool)> = sqlx::query_as(
-                    "UPDATE tasks SET state = ?, ended = ?, updated_at = ?, head = ?,
-                                  waiting = ?, used = ?,
-                                  peer_task = coalesce(?, peer_task),
-                                  peer_context = coalesce(?, peer_context)
-                 WHERE id = ? AND ended = 0 RETURNING number, has_webhooks",
-                )
-                .bind(&change.state)
-                .bind(change.ended)
-                .bind(change.updated_at)
-                .bind(&change.head)
-                .bind(&change.waiting)
-                .bind(&change.used)
-                .bind(&change.counterpart.task)
-                .bind(&change.counterpart.context)
-                .bind(&change.id)
-                .fetch_all(&mut *db)
-                .await?;
-                let Some(&(number, has_webhooks)) = updated.first() else {
-                    return Ok(if change.ended {
-                        Ok(false)
-                    } else {
-                        Err(crate::tasks::not_found(&change.id))
-                    });
+                let Change { state, ended, updated_at, head, waiting, used, counterpart, .. } = &change;
+                let mut update = query(
+                    "UPDATE tasks SET state = ?, ended = ?, updated_at = ?, head = ?, waiting = ?, used = ?, ",
+                    (state, *ended, *updated_at, head, waiting.as_ref(), used.as_ref()),
+                );
+                update.push(
+                    "peer_task = coalesce(?, peer_task), peer_context = coalesce(?, peer_context)
+                     WHERE id = ? AND ended = 0 AND replica = ? RETURNING number, has_webhooks",
+                    (counterpart.task.as_ref(), counterpart.context.as_ref(), &id, me),
+                );
+                let Some((number, has_webhooks)) = db.first(update).await? else {
+                    return Ok(if *ended { Ok(false) } else { Err(crate::tasks::not_found(&id)) });
                 };
-                change.write_parts(db, number).await?;
                 if let Some(event) = change.announcement.as_ref().filter(|_| has_webhooks) {
                     let artifacts =
                         change.items.iter().filter(|item| item.0 == ARTIFACT).map(|item| item.1);
-                    webhooks::enqueue(db, &change.id, None, artifacts.collect(), event).await?;
+                    webhooks::enqueue(db, &id, None, artifacts.collect(), event).await?;
                 }
-                Ok(Ok(has_webhooks))
+                change.write_parts(&mut writing, number).await.map(|()| Ok(has_webhooks))
             })
         });
         if update.await?? {
@@ -273,14 +300,13 @@ impl Store {
 
     /// Forgets a task whose first message its agent refused. Only the change's entries are kept.
     pub(crate) async fn discard_task(&self, change: Change) -> Result<()> {
-        let discard = self.writer.write(move |db| {
+        let discard = self.writer.write(Reach::Own, move |Writing { db, entries }| {
             Box::pin(async move {
-                for statement in
-                    ["DELETE FROM message_ids WHERE task = ?", "DELETE FROM tasks WHERE id = ?"]
-                {
-                    sqlx::query(statement).bind(&change.id).execute(&mut *db).await?;
+                db.run(query("DELETE FROM message_ids WHERE task = ?", (&change.id,))).await?;
+                if db.run(query("DELETE FROM tasks WHERE id = ?", (&change.id,))).await? > 0 {
+                    entries.extend(change.entries);
                 }
-                log::append(db, &change.entries).await
+                Ok(())
             })
         });
         discard.await

@@ -3,7 +3,9 @@
 use chrono::{DateTime, Utc};
 use lazaret_provenance::Entry;
 
-use super::{Store, time};
+use super::sql::query;
+use super::writer::Reach;
+use super::{Store, Topic};
 use crate::refusal::Result;
 
 #[derive(Debug, Clone)]
@@ -19,34 +21,40 @@ pub(crate) struct StoredCollateral {
 
 impl Store {
     pub(crate) async fn collateral(&self) -> Result<Vec<StoredCollateral>> {
-        let rows = sqlx::query_as(
-            "SELECT key, file, source, checked_at, used_at FROM collateral ORDER BY key",
-        );
+        let all =
+            query("SELECT key, file, source, checked_at, used_at FROM collateral ORDER BY key", ());
         let stored = |(key, file, source, checked, used)| StoredCollateral {
             key,
             file,
             source,
-            checked: time(checked),
-            used: time(used),
+            checked,
+            used,
         };
-        Ok(rows.fetch_all(&self.readers).await?.into_iter().map(stored).collect())
+        Ok(self.readers.all(all).await?.into_iter().map(stored).collect())
     }
 
-    /// `entry` records a new edition.
+    /// `entry` records a new edition. False if another replica has stored another than `old`.
     pub(crate) async fn put_collateral(
         &self,
-        item: StoredCollateral,
+        StoredCollateral { key, file, source, checked, used }: StoredCollateral,
+        old: Option<Vec<u8>>,
         entry: Option<Entry>,
-    ) -> Result<()> {
-        let query = sqlx::query("REPLACE INTO collateral VALUES (?, ?, ?, ?, ?)");
-        let query = query.bind(item.key).bind(item.file).bind(item.source);
-        let query = query.bind(item.checked.timestamp_micros()).bind(item.used.timestamp_micros());
-        self.change_all(vec![query], entry).await.map(drop)
+    ) -> Result<bool> {
+        let put = query(
+            "INSERT INTO collateral VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (key) DO UPDATE
+             SET file = ?2, source = ?3, checked_at = ?4, used_at = ?5
+             WHERE collateral.file = ?6 OR ?7 = 0",
+            (key, file, source, checked, used, old, self.is_shared()),
+        );
+        match entry {
+            Some(_) => self.publish(Topic::Collateral, vec![put], entry).await,
+            None => self.change_all(Reach::Cluster, vec![put], None).await,
+        }
     }
 
     /// False if there is no such item.
     pub(crate) async fn forget_collateral(&self, key: &str, entry: Entry) -> Result<bool> {
-        let query = sqlx::query("DELETE FROM collateral WHERE key = ?").bind(key.to_owned());
-        self.change_all(vec![query], Some(entry)).await
+        let forget = query("DELETE FROM collateral WHERE key = ?", (key,));
+        self.publish(Topic::Collateral, vec![forget], Some(entry)).await
     }
 }

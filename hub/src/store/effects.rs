@@ -4,9 +4,10 @@ use chrono::{DateTime, Utc};
 use lazaret_policy::Effect;
 use lazaret_provenance::{Entry, Hash};
 use serde::{Deserialize, Serialize};
-use sqlx::SqliteConnection;
 
-use super::{Store, decode, encode, log, time};
+use super::sql::{self, Query, query};
+use super::writer::{Reach, Writing};
+use super::{Store, decode, encode};
 use crate::log::{Event, Trail};
 use crate::refusal::Result;
 
@@ -47,38 +48,55 @@ pub(crate) struct StoredEffect {
 }
 
 /// The parts of an effect that are sealed.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Sealed {
     pub(crate) reply: Option<Vec<u8>>,
     pub(crate) undo: Option<Vec<u8>>,
 }
 
-fn hash(bytes: Vec<u8>) -> Hash {
-    Hash(bytes.try_into().unwrap_or_default())
+fn entry(trail: &Trail, number: u32, state: Fate) -> sql::Result<Entry> {
+    trail.entry(&Event::Effect { number, state }).map_err(sql::Error::data)
 }
 
-fn entry(trail: &Trail, number: u32, state: Fate) -> sqlx::Result<Entry> {
-    let entry = trail.entry(&Event::Effect { number, state });
-    entry.map_err(|refusal| sqlx::Error::Encode(refusal.into()))
+pub(super) fn insert(trail: &Trail, effect: &StoredEffect, replica: &str) -> sql::Result<Query> {
+    let StoredEffect { number, key, digest, state, made, write, .. } = effect;
+    Ok(query(
+        "INSERT INTO effects VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL, NULL, ?)",
+        (
+            &trail.task,
+            *number,
+            *key,
+            *digest,
+            *state,
+            *made,
+            encode(write)?,
+            encode(trail)?,
+            replica,
+        ),
+    ))
 }
 
-pub(super) async fn insert(
-    db: &mut SqliteConnection,
-    trail: &Trail,
-    effect: &StoredEffect,
-) -> sqlx::Result<()> {
-    sqlx::query("INSERT INTO effects VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL, NULL)")
-        .bind(&trail.task)
-        .bind(effect.number)
-        .bind(effect.key.as_ref().map(|key| key.0.as_slice()))
-        .bind(effect.digest.0.as_slice())
-        .bind(effect.state)
-        .bind(effect.made.timestamp_micros())
-        .bind(encode(&effect.write)?)
-        .bind(encode(trail)?)
-        .execute(db)
-        .await
-        .map(drop)
+/// Marks what replicas that are gone were in the middle of and, `with_own`, what `me` was.
+pub(super) async fn abandon(
+    writing: &mut Writing<'_>,
+    me: &str,
+    with_own: bool,
+) -> sql::Result<()> {
+    let mut abandon = query(
+        "UPDATE effects SET replica = ?1,
+             state = CASE WHEN state = 'sending' THEN 'unknown' ELSE 'undo_unknown' END
+         WHERE state IN ('sending', 'undoing')",
+        (me,),
+    );
+    if writing.db.is_shared() {
+        let whose = " AND (replica NOT IN (SELECT id FROM replicas) OR replica = ?1 AND ?2 = 1)";
+        abandon.push(whose, (with_own,));
+    }
+    abandon.push(" RETURNING trail, number, state", ());
+    for (trail, number, state) in writing.db.all::<(String, _, _)>(abandon).await? {
+        writing.entries.push(entry(&decode(&trail)?, number, state)?);
+    }
+    Ok(())
 }
 
 impl Store {
@@ -90,20 +108,17 @@ impl Store {
         (state, status): (Fate, Option<u16>),
         Sealed { reply, undo }: Sealed,
     ) -> Result<()> {
-        let query = match state {
-            Fate::Unsent => sqlx::query("DELETE FROM effects WHERE task = ? AND number = ?"),
-            _ => sqlx::query(
-                "UPDATE effects SET state = ?, status = ?, reply = ?, undo = ?
-                 WHERE task = ? AND number = ?",
-            )
-            .bind(state)
-            .bind(status)
-            .bind(reply)
-            .bind(undo),
+        let mut settle = match state {
+            Fate::Unsent => query("DELETE FROM effects", ()),
+            _ => query(
+                "UPDATE effects SET state = ?, status = ?, reply = ?, undo = ?",
+                (state, status, reply, undo),
+            ),
         };
+        settle.push(" WHERE task = ? AND number = ? AND state = 'sending'", (&trail.task, number));
         // An answer is logged with the action's usage.
         let entry = (state != Fate::Answered).then(|| entry(trail, number, state)).transpose()?;
-        self.change_all(vec![query.bind(&trail.task).bind(number)], entry).await.map(drop)
+        self.change_all(Reach::Own, vec![settle], entry).await.map(drop)
     }
 
     /// Moves an effect from one state to another, and logs that. False if it was not in the first.
@@ -114,64 +129,57 @@ impl Store {
         from: Fate,
         to: Fate,
     ) -> Result<bool> {
-        let query =
-            sqlx::query("UPDATE effects SET state = ? WHERE task = ? AND number = ? AND state = ?");
-        let query = query.bind(to).bind(&trail.task).bind(number).bind(from);
-        self.change_all(vec![query], Some(entry(trail, number, to)?)).await
+        let change = query(
+            "UPDATE effects SET state = ?, replica = ? WHERE task = ? AND number = ? AND state = ?",
+            (to, self.replica(), &trail.task, number, from),
+        );
+        self.change_all(Reach::Cluster, vec![change], Some(entry(trail, number, to)?)).await
     }
 
-    /// Marks what a hub that has stopped was in the middle of.
+    /// Marks what this hub was in the middle of when it last stopped.
     pub(crate) async fn abandon_effects(&self) -> Result<()> {
-        let abandon = self.writer.write(|db| {
-            Box::pin(async move {
-                let rows: Vec<(String, u32, Fate)> = sqlx::query_as(
-                    "UPDATE effects SET state = iif(state = 'sending', 'unknown', 'undo_unknown')
-                     WHERE state IN ('sending', 'undoing') RETURNING trail, number, state",
-                )
-                .fetch_all(&mut *db)
-                .await?;
-                for (trail, number, state) in rows {
-                    log::append(db, &[entry(&decode(&trail)?, number, state)?]).await?;
-                }
-                Ok(())
-            })
+        let me = self.replica().to_owned();
+        let abandon = self.writer.write(Reach::Cluster, move |mut writing| {
+            Box::pin(async move { abandon(&mut writing, &me, true).await })
         });
         abandon.await
     }
 
-    /// Frees the replies that only a task which has ended could have asked for.
+    /// Frees the replies that only one of this hub's tasks that has ended could have asked for.
     pub(crate) async fn forget_replies(&self) -> Result<()> {
-        let query = sqlx::query(
-            "UPDATE effects SET reply = NULL WHERE reply IS NOT NULL AND NOT EXISTS
-                 (SELECT 1 FROM tasks WHERE tasks.id = effects.task AND ended = 0)",
+        let forget = query(
+            "UPDATE effects SET reply = NULL WHERE reply IS NOT NULL AND NOT EXISTS (
+                 SELECT 1 FROM tasks WHERE tasks.id = effects.task AND (ended = 0 OR tasks.replica != ?)
+             )",
+            (self.replica(),),
         );
-        self.change_all(vec![query], None).await.map(drop)
+        self.change_all(Reach::Own, vec![forget], None).await.map(drop)
     }
 
     pub(crate) async fn effects(&self, task: &str) -> Result<Vec<StoredEffect>> {
-        type Row = (u32, Fate, i64, Option<u16>, bool, String, Option<Vec<u8>>, Vec<u8>);
-        let rows = sqlx::query_as::<_, Row>(
+        let rows = query(
             "SELECT number, state, made_at, status, undo IS NOT NULL, summary, key, digest
              FROM effects WHERE task = ? ORDER BY number",
+            (task,),
         );
+        type Row = (u32, Fate, DateTime<Utc>, Option<u16>, bool, String, Option<Hash>, Hash);
         let read = |(number, state, made, status, has_undo, write, key, digest): Row| {
-            let (made, key, digest) = (time(made), key.map(hash), hash(digest));
             let write = decode(&write)?;
             Ok(StoredEffect { number, state, made, status, has_undo, write, key, digest })
         };
-        rows.bind(task).fetch_all(&self.readers).await?.into_iter().map(read).collect()
+        self.readers.all(rows).await?.into_iter().map(read).collect()
     }
 
     pub(crate) async fn sealed_effect(&self, task: &str, number: u32) -> Result<Sealed> {
-        let row = sqlx::query_as("SELECT reply, undo FROM effects WHERE task = ? AND number = ?");
-        let row = row.bind(task).bind(number).fetch_optional(&self.readers).await?;
+        let find = "SELECT reply, undo FROM effects WHERE task = ? AND number = ?";
+        let row = self.readers.first(query(find, (task, number))).await?;
         Ok(row.map(|(reply, undo)| Sealed { reply, undo }).unwrap_or_default())
     }
 
     /// For the operator: a task's trail and owner, and whether it has ended.
     pub(crate) async fn task_standing(&self, id: &str) -> Result<Option<(Trail, String, bool)>> {
-        let row = sqlx::query_as("SELECT trail, owner, ended FROM tasks WHERE id = ?").bind(id);
-        let row: Option<(String, String, bool)> = row.fetch_optional(&self.readers).await?;
+        let find = query("SELECT trail, owner, ended FROM tasks WHERE id = ?", (id,));
+        let row: Option<(String, String, bool)> = self.readers.first(find).await?;
         row.map(|(trail, owner, ended)| Ok((decode(&trail)?, owner, ended))).transpose()
     }
 }

@@ -8,9 +8,8 @@ use std::path::Path;
 
 use lazaret_provenance::Hash;
 use lazaret_provenance::tile::{Place, Tiles};
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{AssertSqlSafe, QueryBuilder, Sqlite, SqlitePool};
 
+use super::sql::{self, Location, Pool, query};
 use crate::refusal::{Refusal, Result};
 
 /// Raise it whenever the tables or an entry's terms change.
@@ -28,7 +27,7 @@ const SCHEMA: &str = "
     CREATE INDEX runs_by_earliest ON runs (earliest);";
 
 #[derive(Debug)]
-pub(crate) struct Index(SqlitePool);
+pub(crate) struct Index(Pool);
 
 /// Entries that follow the last that were indexed.
 #[derive(Debug, Default)]
@@ -56,87 +55,89 @@ impl Index {
         index.ok_or_else(|| Refusal::file(path, "it is of another format; remove it"))
     }
 
-    async fn connect(path: &Path) -> sqlx::Result<Option<Self>> {
-        let options = SqliteConnectOptions::new()
-            .filename(path)
-            .create_if_missing(true)
-            .journal_mode(SqliteJournalMode::Wal)
-            .synchronous(SqliteSynchronous::Normal);
-        let pool = SqlitePoolOptions::new().max_connections(3).test_before_acquire(false);
-        let pool = pool.connect_with(options).await?;
-        match sqlx::query_scalar("PRAGMA user_version").fetch_one(&pool).await? {
-            FORMAT => {}
-            0 => {
-                let script = format!("BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;");
-                sqlx::raw_sql(AssertSqlSafe(script)).execute(&pool).await?;
-            }
-            _ => {
-                pool.close().await;
-                return Ok(None);
-            }
+    async fn connect(path: &Path) -> sql::Result<Option<Self>> {
+        let greeting = "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = OFF";
+        let pool = Pool::new(Location::File(path.into()), 3, greeting);
+        pool.all::<String>(query("PRAGMA journal_mode = WAL", ())).await?;
+        let index = Self(pool);
+        match index.0.first(query("PRAGMA user_version", ())).await? {
+            Some(FORMAT) => {}
+            Some(0) => index.script(format!("{SCHEMA} PRAGMA user_version = {FORMAT};")).await?,
+            _ => return Ok(None),
         }
-        Ok(Some(Self(pool)))
+        Ok(Some(index))
+    }
+
+    async fn script(&self, text: String) -> sql::Result<()> {
+        let script = format!("BEGIN; {text} COMMIT");
+        self.0.with(|db| Box::pin(async move { db.script(&script).await.map(drop) })).await
     }
 
     /// How many entries it has, and the latest checkpoint that its tiles were found to match.
     pub(crate) async fn state(&self) -> Result<(u64, Option<String>)> {
-        Ok(sqlx::query_as("SELECT size, checkpoint FROM state").fetch_one(&self.0).await?)
+        Ok(self.0.first(query("SELECT size, checkpoint FROM state", ())).await?.unwrap_or_default())
     }
 
     pub(crate) async fn confirm(&self, checkpoint: &str) -> Result<()> {
-        sqlx::query("UPDATE state SET checkpoint = ?").bind(checkpoint).execute(&self.0).await?;
+        self.0.all::<i64>(query("UPDATE state SET checkpoint = ?", (checkpoint,))).await?;
         Ok(())
     }
 
     pub(crate) async fn clear(&self) -> Result<()> {
-        let mut db = self.0.begin().await?;
         let script = "DELETE FROM tiles; DELETE FROM terms; DELETE FROM runs;
-                      UPDATE state SET size = 0, checkpoint = NULL";
-        sqlx::raw_sql(script).execute(&mut *db).await?;
-        Ok(db.commit().await?)
+                      UPDATE state SET size = 0, checkpoint = NULL;";
+        Ok(self.script(script.into()).await?)
     }
 
     pub(crate) async fn add(
         &self,
         Indexed { size, tiles, mut terms, runs }: Indexed,
     ) -> Result<()> {
-        let mut db = self.0.begin().await?;
-        sqlx::query("UPDATE state SET size = ?").bind(size.cast_signed()).execute(&mut *db).await?;
-        for ((level, number), hashes) in tiles {
-            let hashes: Vec<_> = hashes.iter().flat_map(|hash| hash.0).collect();
-            let query = sqlx::query("REPLACE INTO tiles VALUES (?, ?, ?)").bind(level);
-            query.bind(number.cast_signed()).bind(hashes).execute(&mut *db).await?;
-        }
-        for (start, earliest, latest) in runs {
-            let lower = sqlx::query("UPDATE runs SET earliest = ?1 WHERE earliest > ?1");
-            lower.bind(earliest).execute(&mut *db).await?;
-            let query = sqlx::query(
-                "INSERT INTO runs SELECT ?1, max(?2, coalesce(max(latest), ?2)), ?3 FROM runs",
-            );
-            query.bind(start.cast_signed()).bind(latest).bind(earliest).execute(&mut *db).await?;
-        }
-        terms.sort_unstable();
-        for terms in terms.chunks(4096) {
-            let rows: Vec<_> = terms.iter().map(|(term, at)| format!("({term},{at})")).collect();
-            let script = format!("INSERT OR IGNORE INTO terms VALUES {}", rows.join(","));
-            sqlx::raw_sql(AssertSqlSafe(script)).execute(&mut *db).await?;
-        }
-        Ok(db.commit().await?)
+        let add = self.0.with(move |db| {
+            Box::pin(async move {
+                db.script("BEGIN IMMEDIATE").await?;
+                db.run(query("UPDATE state SET size = ?", (size,))).await?;
+                for ((level, number), hashes) in tiles {
+                    let hashes: Vec<u8> = hashes.iter().flat_map(|hash| hash.0).collect();
+                    db.run(query("REPLACE INTO tiles VALUES (?, ?, ?)", (level, number, hashes))).await?;
+                }
+                for (start, earliest, latest) in runs {
+                    db.run(query("UPDATE runs SET earliest = ?1 WHERE earliest > ?1", (earliest,))).await?;
+                    let add = "INSERT INTO runs SELECT ?1, max(?2, coalesce(max(latest), ?2)), ?3 FROM runs";
+                    db.run(query(add, (start, latest, earliest))).await?;
+                }
+                terms.sort_unstable();
+                for term in terms {
+                    db.run(query("INSERT OR IGNORE INTO terms VALUES (?, ?)", term)).await?;
+                }
+                db.script("COMMIT").await.map(drop)
+            })
+        });
+        Ok(add.await?)
     }
 
     /// Adds those of these tiles that exist and that `tiles` lacks.
-    pub(crate) async fn load(&self, places: Vec<Place>, tiles: &mut Tiles) -> Result<()> {
-        for place @ (level, number) in places {
-            if !tiles.contains_key(&place) {
-                let query =
-                    sqlx::query_scalar("SELECT hashes FROM tiles WHERE level = ? AND number = ?");
-                let query = query.bind(level).bind(number.cast_signed());
-                let bytes: Option<Vec<u8>> = query.fetch_optional(&self.0).await?;
-                let hashes =
-                    |bytes: Vec<u8>| bytes.as_chunks().0.iter().copied().map(Hash).collect();
-                tiles.extend(bytes.map(|bytes| (place, hashes(bytes))));
-            }
+    pub(crate) async fn load(&self, mut places: Vec<Place>, tiles: &mut Tiles) -> Result<()> {
+        places.retain(|place| !tiles.contains_key(place));
+        places.sort_unstable();
+        places.dedup();
+        if places.is_empty() {
+            return Ok(());
         }
+        let read = self.0.with(move |db| {
+            Box::pin(async move {
+                let mut found = Tiles::new();
+                for place in places {
+                    let find =
+                        query("SELECT hashes FROM tiles WHERE level = ? AND number = ?", place);
+                    let hashes =
+                        |bytes: Vec<u8>| bytes.as_chunks().0.iter().copied().map(Hash).collect();
+                    found.extend(db.first(find).await?.map(|bytes| (place, hashes(bytes))));
+                }
+                Ok(found)
+            })
+        });
+        tiles.extend(read.await?);
         Ok(())
     }
 
@@ -150,28 +151,28 @@ impl Index {
         let Some((first, others)) = terms.split_first() else {
             return Ok(within.take(most as usize).collect());
         };
-        let mut query = QueryBuilder::<Sqlite>::new("SELECT position FROM terms AS found");
-        query.push(" WHERE term = ").push_bind(first);
-        query.push(" AND position >= ").push_bind(within.start.cast_signed());
-        query.push(" AND position < ").push_bind(within.end.cast_signed());
+        let mut find = query(
+            "SELECT position FROM terms AS found WHERE term = ? AND position >= ? AND position < ?",
+            (*first, within.start, within.end),
+        );
         for term in others {
-            query.push(
-                " AND EXISTS (SELECT 1 FROM terms WHERE position = found.position AND term = ",
-            );
-            query.push_bind(term).push(")");
+            let also =
+                " AND EXISTS (SELECT 1 FROM terms WHERE position = found.position AND term = ?)";
+            find.push(also, (*term,));
         }
-        query.push(" ORDER BY position LIMIT ").push_bind(most);
-        Ok(query.build_query_scalar().fetch_all(&self.0).await?)
+        find.push(" ORDER BY position LIMIT ?", (most,));
+        Ok(self.0.all(find).await?)
     }
 
     /// Places outside which no entry is from these microseconds. The edges may hold others too.
     pub(crate) async fn around(&self, times: Range<i64>, size: u64) -> Result<Range<u64>> {
-        let query = sqlx::query_as(
+        let find = query(
             "SELECT (SELECT start FROM runs WHERE latest >= ? ORDER BY latest, start LIMIT 1),
                     (SELECT start FROM runs WHERE earliest >= ? ORDER BY earliest, start LIMIT 1)",
+            (times.start, times.end),
         );
         let (start, end): (Option<u64>, Option<u64>) =
-            query.bind(times.start).bind(times.end).fetch_one(&self.0).await?;
+            self.0.first(find).await?.unwrap_or_default();
         let end = end.unwrap_or(size).min(size);
         Ok(start.unwrap_or(size).min(end)..end)
     }

@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use lazaret_provenance::{Hash, Kept};
 
 use super::Store;
+use super::sql::query;
+use super::writer::Reach;
 use crate::refusal::Result;
 
 /// A task's item of this kind is the signed head of one of its requests.
@@ -83,10 +85,22 @@ impl Store {
         blobs.retain(|blob| !self.known().contains(&blob.digest));
         if !blobs.is_empty() {
             let insert = |Blob { digest, content }: &Blob| {
-                let query = sqlx::query("INSERT OR IGNORE INTO kept VALUES (?, ?)");
-                query.bind(digest.0.to_vec()).bind(content.to_vec())
+                query(
+                    "INSERT INTO kept VALUES (?, ?) ON CONFLICT DO NOTHING",
+                    (*digest, &content[..]),
+                )
             };
-            self.change_all(blobs.iter().map(insert).collect(), None).await?;
+            match self.is_shared() {
+                // One at a time, since other replicas are storing the same ones.
+                true => {
+                    for blob in &blobs {
+                        self.readers.all::<i64>(insert(blob)).await?;
+                    }
+                }
+                false => drop(
+                    self.change_all(Reach::Own, blobs.iter().map(insert).collect(), None).await?,
+                ),
+            }
             let mut known = self.known();
             if known.len() > MOST_KNOWN {
                 known.clear();
@@ -98,12 +112,15 @@ impl Store {
 
     /// `None` if it has been erased with the `task` whose entry names it.
     pub(crate) async fn kept(&self, digest: Hash, task: Option<&str>) -> Result<Option<Vec<u8>>> {
-        let query = sqlx::query_scalar(
-            "SELECT content FROM kept WHERE digest = ? UNION ALL
-             SELECT CAST(body AS BLOB) FROM task_items JOIN tasks ON number = task
+        let kept = query("SELECT content FROM kept WHERE digest = ?", (digest,));
+        if let found @ Some(_) = self.readers.first(kept).await? {
+            return Ok(found);
+        }
+        let signature = query(
+            "SELECT body FROM task_items JOIN tasks ON number = task
              WHERE id = ? AND kind = ? AND position = ?",
+            (task, SIGNATURE, position(&digest)),
         );
-        let query = query.bind(digest.0.as_slice()).bind(task).bind(SIGNATURE);
-        Ok(query.bind(position(&digest)).fetch_optional(&self.readers).await?)
+        Ok(self.readers.first(signature).await?.map(String::into_bytes))
     }
 }

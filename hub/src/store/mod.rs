@@ -1,211 +1,172 @@
-//! The durable store, in SQLite. Its interface is whole operations: each commits with its log
-//! entries or not at all, and returns only once it is on disk.
+//! The durable store, in SQLite or, for a cluster, in PostgreSQL. Its interface is whole operations:
+//! each commits with its log entries or not at all, and returns only once it is on disk.
 
 mod actions;
 mod approvals;
 mod change;
 mod collateral;
+mod copy;
+mod editions;
 mod effects;
 mod erasure;
+mod homes;
 mod index;
 mod kept;
 mod labels;
 mod lodged;
 mod log;
+mod migration;
+mod objects;
 mod partners;
 mod recordings;
+mod replicas;
 mod sandboxes;
 mod secrets;
 mod single_use;
 mod spent;
+mod sql;
 mod submissions;
 mod tasks;
+#[cfg(test)]
+mod tests;
 mod usage;
 mod webhooks;
 mod witnesses;
+mod workers;
 mod writer;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use lazaret_provenance::Entry;
-use sqlx::sqlite::{
-    SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous, SqliteValueRef,
-};
-use sqlx::{Connection, Sqlite, SqliteConnection, SqlitePool};
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
-pub(crate) use actions::{Backlog, COUNTER, Intent, Totals, Usage};
+pub(crate) use actions::{Backlog, COUNTER, Committed, Counts, Intent, Totals, Usage};
 pub(crate) use approvals::{Approval, Consent, Summary};
 pub(crate) use change::{Arrival, Change, Counterpart, id_reused};
 pub(crate) use collateral::StoredCollateral;
+pub(crate) use copy::{Restoration, copy};
+pub(crate) use editions::Topic;
 pub(crate) use effects::{Fate, Sealed, StoredEffect, Write};
 pub(crate) use erasure::Erasable;
+pub(crate) use homes::{Holding, HomeKey};
 pub(crate) use index::{Index, Indexed};
 pub(crate) use kept::{Blob, Keeping};
 pub(crate) use labels::{Holder, Labels};
 pub(crate) use log::{Head, Leaf};
+pub(crate) use objects::Objects;
 pub(crate) use partners::{Issued, NewCredential, Partner, Role};
+pub(crate) use replicas::{Applicant, Replica};
 pub(crate) use sandboxes::TaskUsage;
+pub(crate) use sql::{Location, Server};
+use sql::{Pool, Query, query};
 pub(crate) use submissions::{Printed, StoredSubmission};
 pub(crate) use tasks::{Detail, Filter, Scope, StoredTask, Unfinished};
 pub(crate) use usage::{Allowance, Span};
 pub(crate) use webhooks::{Owed, SealedWebhook};
-use writer::Writer;
+pub(crate) use workers::{Duty, StoredWorker};
+use writer::{Reach, Writer, Writing};
 
-use crate::refusal::{Refusal, Result};
-
-/// Each step takes a database from the format before it to the next. None is ever edited.
-const MIGRATIONS: &[&str] = &[
-    include_str!("schema.sql"),
-    include_str!("schema-2.sql"),
-    include_str!("schema-3.sql"),
-    include_str!("schema-4.sql"),
-];
-
-type Query = sqlx::query::Query<'static, sqlx::Sqlite, sqlx::sqlite::SqliteArguments>;
-
-/// Stores an enum under the name that JSON has for it.
-macro_rules! stored_by_name {
-    ($($name:ty),*) => {$(
-        impl sqlx::Type<Sqlite> for $name {
-            fn type_info() -> sqlx::sqlite::SqliteTypeInfo {
-                <String as sqlx::Type<Sqlite>>::type_info()
-            }
-        }
-
-        impl sqlx::Encode<'_, Sqlite> for $name {
-            fn encode_by_ref(
-                &self,
-                arguments: &mut <Sqlite as sqlx::Database>::ArgumentBuffer,
-            ) -> Result<sqlx::encode::IsNull, sqlx::error::BoxDynError> {
-                sqlx::Encode::<Sqlite>::encode(decode::<String>(&encode(self)?)?, arguments)
-            }
-        }
-
-        impl sqlx::Decode<'_, Sqlite> for $name {
-            fn decode(value: SqliteValueRef<'_>) -> Result<Self, sqlx::error::BoxDynError> {
-                let name: String = sqlx::Decode::<Sqlite>::decode(value)?;
-                Ok(serde_json::from_value(name.into())?)
-            }
-        }
-    )*};
-}
-stored_by_name!(Consent, Fate, Holder);
+use crate::refusal::{Refusal, Result, store_unavailable};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Store {
+    location: Location,
     writer: Writer,
-    readers: SqlitePool,
-    /// Woken by each commit, which may have brought log entries.
-    committed: Arc<Notify>,
-    /// Woken when the outbox has grown.
+    /// On PostgreSQL these also run the few writes that need no order and no fence.
+    readers: Pool,
+    objects: Objects,
+    member: Arc<replicas::Membership>,
+    /// Woken when this hub has added to the outbox.
     queued: Arc<Notify>,
     spending: Arc<single_use::Spending>,
     known: Arc<kept::Known>,
+    restored: Option<DateTime<Utc>>,
     _spender: Arc<AbortOnDropHandle<()>>,
 }
 
 impl Store {
-    pub(crate) async fn open(path: &Path) -> Result<Self> {
-        let options = SqliteConnectOptions::new()
-            .filename(path)
-            .create_if_missing(true)
-            .journal_mode(SqliteJournalMode::Wal)
-            .synchronous(SqliteSynchronous::Full)
-            // Or what has been erased would stay in the file's free pages.
-            .pragma("secure_delete", "on");
-        let unusable = |error: sqlx::Error| Refusal::file(path, error);
-        let mut connection = SqliteConnection::connect_with(&options).await.map_err(unusable)?;
-        let format = migrate(&mut connection).await.map_err(unusable)?;
-        if format > MIGRATIONS.len() {
-            return Err(Refusal::file(path, format!("format {format} needs a newer Lazaret")));
-        }
-        let readers = SqlitePoolOptions::new()
-            .max_connections(4)
-            .test_before_acquire(false)
-            .connect_lazy_with(options.pragma("query_only", "on"));
-        let committed = Arc::new(Notify::new());
-        let writer = Writer::start(connection, committed.clone());
+    pub(crate) async fn open(location: &Location, objects: Objects) -> Result<Self> {
+        let mut db = location.migrated().await?;
+        let restored = db.first(query("SELECT max(restored_at) FROM restores", ()));
+        let restored = restored.await.map_err(|error| location.unusable(error))?;
+        let readers = match location {
+            Location::File(_) => Pool::new(location.clone(), 4, "PRAGMA query_only = ON"),
+            Location::Postgres(_) => Pool::new(location.clone(), 8, ""),
+        };
+        let member = Arc::new(replicas::Membership::new(location));
+        let writer = Writer::start(db, location.clone(), member.clone())?;
         let spending = Arc::<single_use::Spending>::default();
-        let spender = AbortOnDropHandle::new(tokio::spawn(spending.clone().serve(writer.clone())));
+        let shared = location.is_shared().then(|| readers.clone());
+        let spender = tokio::spawn(spending.clone().serve(writer.clone(), shared));
         Ok(Self {
+            location: location.clone(),
             writer,
-            spending,
-            _spender: Arc::new(spender),
             readers,
-            committed,
+            objects,
+            member,
+            spending,
+            restored: restored.flatten(),
+            _spender: Arc::new(AbortOnDropHandle::new(spender)),
             queued: Arc::default(),
             known: Arc::default(),
         })
     }
 
+    /// Whether other replicas may be using it too.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.location.is_shared()
+    }
+
+    /// For [`copy`].
+    pub(crate) fn contents(&self) -> (Location, Objects) {
+        (self.location.clone(), self.objects.clone())
+    }
+
+    /// When it was last restored from a backup.
+    pub(crate) fn restored(&self) -> Option<DateTime<Utc>> {
+        self.restored
+    }
+
     /// Runs the statements, and logs the entry if they changed any row.
-    async fn change_all(&self, queries: Vec<Query>, entry: Option<Entry>) -> Result<bool> {
-        let change = self.writer.write(move |db| {
-            Box::pin(async move {
-                let mut changed = 0;
-                for query in queries {
-                    changed += query.execute(&mut *db).await?.rows_affected();
-                }
-                if changed > 0 {
-                    log::append(db, entry.as_slice()).await?;
-                }
-                Ok(changed > 0)
-            })
-        });
-        change.await
+    async fn change_all(
+        &self,
+        reach: Reach,
+        queries: Vec<Query>,
+        entry: Option<Entry>,
+    ) -> Result<bool> {
+        self.writer.write(reach, |writing| Box::pin(writing.change_all(queries, entry))).await
     }
 
-    /// Returns after the next commit, or at once if there was one since the last call.
+    /// Returns after this hub's next commit, or at once if there was one since the last call.
     pub(crate) async fn committed(&self) {
-        self.committed.notified().await;
+        self.writer.committed().await;
     }
 }
 
-/// Brings the database up to date, and returns the format that it had.
-async fn migrate(connection: &mut SqliteConnection) -> sqlx::Result<usize> {
-    let found: u32 = sqlx::query_scalar("PRAGMA user_version").fetch_one(&mut *connection).await?;
-    for (format, step) in (1..).zip(MIGRATIONS).skip(found as usize) {
-        let script = format!("BEGIN; {step} PRAGMA user_version = {format}; COMMIT;");
-        sqlx::raw_sql(sqlx::AssertSqlSafe(script)).execute(&mut *connection).await?;
+impl Writing<'_> {
+    async fn change_all(self, queries: Vec<Query>, entry: Option<Entry>) -> sql::Result<bool> {
+        let mut changed = 0;
+        for query in queries {
+            changed += self.db.run(query).await?;
+        }
+        self.entries.extend(entry.filter(|_| changed > 0));
+        Ok(changed > 0)
     }
-    Ok(found as usize)
 }
 
-fn time(microseconds: i64) -> DateTime<Utc> {
-    DateTime::from_timestamp_micros(microseconds).unwrap_or_default()
-}
-
-fn encode(value: &impl serde::Serialize) -> sqlx::Result<String> {
-    serde_json::to_string(value).map_err(|error| sqlx::Error::Encode(error.into()))
-}
-
-fn decode<T: serde::de::DeserializeOwned>(text: &str) -> sqlx::Result<T> {
-    serde_json::from_str(text).map_err(|error| sqlx::Error::Decode(error.into()))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_database_of_the_first_format_opens_with_what_it_held() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("db");
-        let options = SqliteConnectOptions::new().filename(&path).create_if_missing(true);
-        let mut old = SqliteConnection::connect_with(&options).await.unwrap();
-        let script = concat!(
-            include_str!("schema.sql"),
-            "PRAGMA user_version = 1; INSERT INTO sandboxes VALUES ('name', 'record');"
-        );
-        sqlx::raw_sql(script).execute(&mut old).await.unwrap();
-        old.close().await.unwrap();
-
-        let store = Store::open(&path).await.unwrap();
-        assert_eq!(store.sandboxes().await.unwrap(), ["record"]);
-        assert!(store.approvals(true, 1).await.unwrap().is_empty());
+impl From<sql::Error> for Refusal {
+    fn from(error: sql::Error) -> Self {
+        tracing::error!("the store failed: {error}");
+        store_unavailable()
     }
+}
+
+fn encode(value: &impl serde::Serialize) -> sql::Result<String> {
+    serde_json::to_string(value).map_err(sql::Error::data)
+}
+
+fn decode<T: serde::de::DeserializeOwned>(text: &str) -> sql::Result<T> {
+    serde_json::from_str(text).map_err(sql::Error::data)
 }

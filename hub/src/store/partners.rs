@@ -4,7 +4,8 @@ use chrono::{DateTime, Utc};
 use lazaret_provenance::Entry;
 use serde::{Deserialize, Serialize};
 
-use super::{Store, decode, encode, time};
+use super::sql::query;
+use super::{Store, Topic, decode, encode};
 use crate::config::Quota;
 use crate::refusal::Result;
 
@@ -59,25 +60,25 @@ impl Role {
     }
 }
 
-type PartnerRow = (
-    String,
-    Option<String>,
-    String,
-    Option<String>,
-    Option<String>,
-    u8,
-    i64,
-    i64,
-    bool,
-    Option<i64>,
-    String,
-);
+type Time = DateTime<Utc>;
+type Text = Option<String>;
+type PartnerRow = (String, Text, String, Text, Text, u8, Time, Time, bool, Option<Time>, String);
 
 fn partner(row: PartnerRow) -> Result<Partner> {
-    let (did, name, agents, attestation, quota, depth, admitted, expires, revoked, last, submits) =
-        row;
+    let (
+        did,
+        name,
+        agents,
+        attestation,
+        quota,
+        depth,
+        admitted,
+        expires,
+        revoked,
+        last_revoked,
+        submits,
+    ) = row;
     let (agents, quota) = (decode(&agents)?, quota.as_deref().map(decode).transpose()?);
-    let (admitted, expires, last_revoked) = (time(admitted), time(expires), last.map(time));
     let revoked = last_revoked.filter(|_| revoked);
     Ok(Partner {
         did,
@@ -110,42 +111,38 @@ impl Store {
         credential: Option<NewCredential>,
         entry: Entry,
     ) -> Result<()> {
-        let set = sqlx::query(
+        let Partner { did, name, attestation, depth, admitted, expires, .. } = terms;
+        let (agents, submits) = (encode(&terms.agents)?, encode(&terms.submits)?);
+        let quota = terms.quota.as_ref().map(encode).transpose()?;
+        let set = query(
             "INSERT INTO partners VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, 0, NULL, ?10)
-             ON CONFLICT DO UPDATE SET name = ?3, agents = ?4, attestation = ?5, quota = ?6,
+             ON CONFLICT (role, did) DO UPDATE SET name = ?3, agents = ?4, attestation = ?5, quota = ?6,
                  depth = ?7, admitted_at = ?8, expires_at = ?9, revoked = 0, submits = ?10",
+            (role.name(), did, name, agents, attestation, quota, depth, admitted, expires, submits),
         );
-        let set = (set.bind(role.name()).bind(terms.did).bind(terms.name))
-            .bind(encode(&terms.agents)?)
-            .bind(terms.attestation)
-            .bind(terms.quota.as_ref().map(encode).transpose()?)
-            .bind(terms.depth)
-            .bind(terms.admitted.timestamp_micros())
-            .bind(terms.expires.timestamp_micros())
-            .bind(encode(&terms.submits)?);
         let record = credential.map(|NewCredential { issued, document, place: (list, index) }| {
-            let record =
-                sqlx::query("INSERT INTO credentials VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL)");
-            let record =
-                record.bind(issued.id).bind(issued.partner).bind(issued.issuer).bind(issued.budget);
-            record.bind(document).bind(list).bind(index).bind(issued.expires.timestamp_micros())
+            let Issued { id, partner, issuer, budget, expires, .. } = issued;
+            query(
+                "INSERT INTO credentials VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL)",
+                (id, partner, issuer, budget, document, list, index, expires),
+            )
         });
-        self.change_all([set].into_iter().chain(record).collect(), Some(entry)).await.map(drop)
+        let queries = [set].into_iter().chain(record).collect();
+        self.publish(Topic::Roster, queries, Some(entry)).await.map(drop)
     }
 
     /// Revokes a DID and, for good, the credentials that the hub issued to it as a partner.
     /// False if it is unknown.
     pub(crate) async fn revoke_partner(&self, role: Role, did: &str, entry: Entry) -> Result<bool> {
         let statements = [
-            "UPDATE partners SET revoked_at = iif(revoked, revoked_at, ?1), revoked = 1
-             WHERE did = ?2 AND role = ?3",
+            "UPDATE partners SET revoked_at = CASE WHEN revoked = 1 THEN revoked_at ELSE ?1 END,
+                 revoked = 1 WHERE did = ?2 AND role = ?3",
             "UPDATE credentials SET revoked_at = coalesce(revoked_at, ?1)
              WHERE partner = ?2 AND ?3 = 'partner'",
         ];
-        let now = Utc::now().timestamp_micros();
-        let query =
-            |statement| sqlx::query(statement).bind(now).bind(did.to_owned()).bind(role.name());
-        self.change_all(statements.map(query).into(), Some(entry)).await
+        let now = Utc::now();
+        let queries = statements.map(|statement| query(statement, (now, did, role.name())));
+        self.publish(Topic::Roster, queries.into(), Some(entry)).await
     }
 
     /// Revokes a credential of the hub's own, or of this issuer. False if the hub issued no such.
@@ -155,63 +152,59 @@ impl Store {
         id: &str,
         entry: Entry,
     ) -> Result<bool> {
-        let (now, id) = (Utc::now().timestamp_micros(), id.to_owned());
-        let query = match issuer.map(String::from) {
-            None => sqlx::query("UPDATE credentials SET revoked_at = coalesce(revoked_at, ?) WHERE id = ?").bind(now).bind(id),
-            Some(issuer) => sqlx::query(
-                "INSERT INTO revocations VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET revoked_at = revoked_at",
-            )
-            .bind(issuer).bind(id).bind(now),
+        let revoke = match issuer {
+            None => query(
+                "UPDATE credentials SET revoked_at = coalesce(revoked_at, ?) WHERE id = ?",
+                (Utc::now(), id),
+            ),
+            Some(issuer) => query(
+                "INSERT INTO revocations VALUES (?, ?, ?)
+                 ON CONFLICT (issuer, id) DO UPDATE SET revoked_at = revocations.revoked_at",
+                (issuer, id, Utc::now()),
+            ),
         };
-        self.change_all(vec![query], Some(entry)).await
+        self.publish(Topic::Roster, vec![revoke], Some(entry)).await
     }
 
     pub(crate) async fn partners(&self, role: Role) -> Result<Vec<Partner>> {
-        let rows = sqlx::query_as(
+        let rows = query(
             "SELECT did, name, agents, attestation, quota, depth, admitted_at, expires_at, revoked,
                     revoked_at, submits
              FROM partners WHERE role = ? ORDER BY admitted_at, did",
+            (role.name(),),
         );
-        rows.bind(role.name()).fetch_all(&self.readers).await?.into_iter().map(partner).collect()
+        self.readers.all(rows).await?.into_iter().map(partner).collect()
     }
 
     /// The hub's credentials that had not expired a month ago, since a task can outlive its
     /// credential, and each partner's last. The oldest is first.
     pub(crate) async fn credentials(&self) -> Result<Vec<Issued>> {
-        let rows = sqlx::query_as(
+        let rows = query(
             "SELECT id, partner, issuer, budget, expires_at, revoked_at FROM credentials
              WHERE expires_at > ? OR rowid IN (SELECT max(rowid) FROM credentials GROUP BY partner)
              ORDER BY rowid",
+            (Utc::now() - chrono::Days::new(31),),
         );
-        let issued =
-            |(id, partner, issuer, budget, expires, revoked): (_, _, _, _, _, Option<_>)| Issued {
-                id,
-                partner,
-                issuer,
-                budget,
-                expires: time(expires),
-                revoked: revoked.map(time),
-            };
-        let rows = rows
-            .bind((Utc::now() - chrono::Days::new(31)).timestamp_micros())
-            .fetch_all(&self.readers)
-            .await?;
-        Ok(rows.into_iter().map(issued).collect())
+        let issued = |(id, partner, issuer, budget, expires, revoked)| Issued {
+            id,
+            partner,
+            issuer,
+            budget,
+            expires,
+            revoked,
+        };
+        Ok(self.readers.all(rows).await?.into_iter().map(issued).collect())
     }
 
     /// Other issuers' credentials that the operator has revoked: issuer, id and when.
     pub(crate) async fn revocations(&self) -> Result<Vec<(String, String, DateTime<Utc>)>> {
-        let rows: Vec<(_, _, _)> = sqlx::query_as("SELECT issuer, id, revoked_at FROM revocations")
-            .fetch_all(&self.readers)
-            .await?;
-        Ok(rows.into_iter().map(|(issuer, id, at)| (issuer, id, time(at))).collect())
+        Ok(self.readers.all(query("SELECT issuer, id, revoked_at FROM revocations", ())).await?)
     }
 
     /// The entries in use in one of the hub's status lists, and whether each is revoked.
     pub(crate) async fn status_entries(&self, list: &str) -> Result<Vec<(u32, bool)>> {
-        let rows = sqlx::query_as(
-            "SELECT status_index, revoked_at IS NOT NULL FROM credentials WHERE status_list = ?",
-        );
-        Ok(rows.bind(list).fetch_all(&self.readers).await?)
+        let rows =
+            "SELECT status_index, revoked_at IS NOT NULL FROM credentials WHERE status_list = ?";
+        Ok(self.readers.all(query(rows, (list,))).await?)
     }
 }

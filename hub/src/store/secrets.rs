@@ -2,7 +2,9 @@
 
 use lazaret_provenance::Entry;
 
-use super::{Store, log};
+use super::sql::query;
+use super::writer::Reach;
+use super::{Store, Topic};
 use crate::refusal::Result;
 
 impl Store {
@@ -12,35 +14,28 @@ impl Store {
         sealed: Vec<u8>,
         entry: Entry,
     ) -> Result<()> {
-        let set = self.writer.write(move |db| {
-            Box::pin(async move {
-                let query =
-                    sqlx::query("REPLACE INTO secrets VALUES (?, ?)").bind(name).bind(sealed);
-                query.execute(&mut *db).await?;
-                log::append(db, &[entry]).await
-            })
-        });
-        set.await
+        let set =
+            "INSERT INTO secrets VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET sealed = ?2";
+        self.publish(Topic::Secrets, vec![query(set, (name, sealed))], Some(entry)).await.map(drop)
     }
 
     /// False if there was none.
     pub(crate) async fn remove_secret(&self, name: &str, entry: Entry) -> Result<bool> {
-        let query = sqlx::query("DELETE FROM secrets WHERE name = ?").bind(name);
-        self.change_all(vec![query], Some(entry)).await
+        let remove = query("DELETE FROM secrets WHERE name = ?", (name,));
+        self.publish(Topic::Secrets, vec![remove], Some(entry)).await
     }
 
     pub(crate) async fn secret_names(&self) -> Result<Vec<String>> {
-        Ok(sqlx::query_scalar("SELECT name FROM secrets").fetch_all(&self.readers).await?)
+        Ok(self.readers.all(query("SELECT name FROM secrets", ())).await?)
     }
 
     pub(crate) async fn secret(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let query = sqlx::query_scalar("SELECT sealed FROM secrets WHERE name = ?").bind(name);
-        Ok(query.fetch_optional(&self.readers).await?)
+        Ok(self.readers.first(query("SELECT sealed FROM secrets WHERE name = ?", (name,))).await?)
     }
 
     pub(crate) async fn agent_keys(&self, agent: &str) -> Result<Option<Vec<u8>>> {
-        let query = sqlx::query_scalar("SELECT sealed FROM agent_keys WHERE agent = ?");
-        Ok(query.bind(agent).fetch_optional(&self.readers).await?)
+        let find = query("SELECT sealed FROM agent_keys WHERE agent = ?", (agent,));
+        Ok(self.readers.first(find).await?)
     }
 
     /// Replaces an agent's keys. False if they are no longer `old`.
@@ -50,10 +45,8 @@ impl Store {
         old: Option<Vec<u8>>,
         new: Vec<u8>,
     ) -> Result<bool> {
-        let query = sqlx::query(
-            "INSERT INTO agent_keys VALUES (?, ?)
-             ON CONFLICT DO UPDATE SET sealed = excluded.sealed WHERE sealed = ?",
-        );
-        self.change_all(vec![query.bind(agent).bind(new).bind(old)], None).await
+        let swap = "INSERT INTO agent_keys VALUES (?1, ?2)
+                    ON CONFLICT (agent) DO UPDATE SET sealed = ?2 WHERE agent_keys.sealed = ?3";
+        self.change_all(Reach::Cluster, vec![query(swap, (agent, new, old))], None).await
     }
 }

@@ -1,13 +1,14 @@
 //! The record of what has been spent.
 //!
-//! Fingerprints are random, so putting one in an index rewrites a page. A commit only appends its
+//! Fingerprints are random, so putting one in an index rewrites a page. With SQLite, a commit only appends its
 //! own to `spent_lately`, which is mirrored in memory and moved to the index `spent` in bulk.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fmt::Write;
 
 use lazaret_identity::SingleUse;
-use sqlx::SqliteConnection;
+
+use super::sql::{self, Db, Pool, query};
 
 pub(super) const MOST_LATELY: usize = 8192;
 
@@ -17,15 +18,50 @@ pub(super) const MOST_LATELY: usize = 8192;
 pub(super) struct Spent(Option<Lately>);
 
 /// Half of a fingerprint is kept. Two that are alike in it can only cause a refusal.
-type Lately = HashSet<(i64, [u8; 16])>;
+type Key = (i64, [u8; 16]);
+type Lately = HashSet<Key>;
+
+fn key(one: &SingleUse) -> Key {
+    (
+        one.stale_after().timestamp_micros(),
+        one.fingerprint().first_chunk().copied().unwrap_or_default(),
+    )
+}
+
+/// As [`Spent::spend`], on PostgreSQL. Keys go in in order, so that two replicas cannot deadlock.
+pub(super) async fn among_replicas(
+    pool: &Pool,
+    requests: Vec<Vec<SingleUse>>,
+) -> crate::refusal::Result<Vec<bool>> {
+    let listed = |keys: BTreeSet<Key>| -> (Vec<i64>, Vec<Vec<u8>>) {
+        keys.into_iter().map(|(at, fingerprint)| (at, fingerprint.into())).unzip()
+    };
+    let spend = "INSERT INTO spent SELECT * FROM unnest(?, ?) ON CONFLICT DO NOTHING RETURNING *";
+    // If it is repeated, it can only find more to be spent.
+    let new = pool.all::<Key>(query(spend, listed(requests.iter().flatten().map(key).collect())));
+    let mut new: BTreeSet<_> = new.await?.into_iter().collect();
+    let take = |request: &Vec<SingleUse>| {
+        let keys: BTreeSet<_> = request.iter().map(key).collect();
+        keys.len() == request.len()
+            && keys.is_subset(&new)
+            && keys.iter().all(|key| new.remove(key))
+    };
+    let fresh = requests.iter().map(take).collect();
+    if !new.is_empty() {
+        let give_back =
+            "DELETE FROM spent WHERE (stale_at, fingerprint) IN (SELECT * FROM unnest(?, ?))";
+        pool.once::<i64>(query(give_back, listed(new))).await?;
+    }
+    Ok(fresh)
+}
 
 impl Spent {
     /// Spends all that each request names or, if any of it was spent before, none. Says which.
     pub(super) async fn spend(
         self,
-        db: &mut SqliteConnection,
+        db: &mut Db,
         requests: Vec<Vec<SingleUse>>,
-    ) -> sqlx::Result<(Self, Vec<bool>)> {
+    ) -> sql::Result<(Self, Vec<bool>)> {
         let mut lately = match self.0.filter(|lately| lately.len() < MOST_LATELY) {
             Some(lately) => lately,
             None => index(db).await?,
@@ -40,27 +76,22 @@ impl Spent {
     }
 }
 
-async fn index(db: &mut SqliteConnection) -> sqlx::Result<Lately> {
+async fn index(db: &mut Db) -> sql::Result<Lately> {
     for statement in [
         "INSERT OR IGNORE INTO spent SELECT value, unhex(key) FROM spent_lately, json_each(batch)",
         "DELETE FROM spent_lately",
     ] {
-        sqlx::query(statement).execute(&mut *db).await?;
+        db.run(query(statement, ())).await?;
     }
     Ok(Lately::with_capacity(MOST_LATELY))
 }
 
 /// Appends all or, if any is on record or comes twice, none.
-async fn append(
-    db: &mut SqliteConnection,
-    lately: &mut Lately,
-    all: &[SingleUse],
-) -> sqlx::Result<bool> {
+async fn append(db: &mut Db, lately: &mut Lately, all: &[SingleUse]) -> sql::Result<bool> {
     let (mut new, mut rows) =
         (Lately::with_capacity(all.len()), String::with_capacity(52 * all.len()));
     for one in all {
-        let fingerprint = one.fingerprint().first_chunk().copied().unwrap_or_default();
-        let at = one.stale_after().timestamp_micros();
+        let (at, fingerprint) = key(one);
         if lately.contains(&(at, fingerprint)) || !new.insert((at, fingerprint)) {
             return Ok(false);
         }
@@ -68,12 +99,10 @@ async fn append(
         let _ = hex::encode_to_slice(fingerprint, &mut digits);
         let _ = write!(rows, "\"{}\":{at},", str::from_utf8(&digits).unwrap_or_default());
     }
-    let query = sqlx::query(
-        "INSERT INTO spent_lately SELECT ?1 WHERE NOT EXISTS (SELECT 1 FROM json_each(?1)
-            CROSS JOIN spent ON stale_at = value AND fingerprint = unhex(key))",
-    );
+    let append = "INSERT INTO spent_lately SELECT ?1 WHERE NOT EXISTS (SELECT 1 FROM json_each(?1)
+                  CROSS JOIN spent ON stale_at = value AND fingerprint = unhex(key))";
     let batch = format!("{{{}}}", rows.trim_end_matches(','));
-    let appended = query.bind(batch).execute(db).await?.rows_affected() == 1;
+    let appended = db.run(query(append, (batch,))).await? == 1;
     if appended {
         lately.extend(new);
     }

@@ -4,9 +4,8 @@ use a2a::{Artifact, Task, TaskState};
 use chrono::{DateTime, Utc};
 use lazaret_provenance::Hash;
 use lazaret_provenance::receipt::Call;
-use sqlx::{QueryBuilder, Sqlite};
 
-use super::log::exactly;
+use super::sql::{self, Query, query};
 use super::{Counterpart, Store, decode, encode};
 use crate::log::Trail;
 use crate::refusal::Result;
@@ -59,7 +58,7 @@ pub(crate) struct Unfinished {
     pub(crate) waiting: Option<String>,
 }
 
-pub(super) fn state_name(state: &TaskState) -> sqlx::Result<String> {
+pub(super) fn state_name(state: &TaskState) -> sql::Result<String> {
     decode(&encode(state)?)
 }
 
@@ -72,26 +71,14 @@ impl Store {
         scope: &Scope,
         message_id: &str,
     ) -> Result<Option<(String, Hash)>> {
-        let row = sqlx::query_as(
-            "SELECT task, content FROM message_ids WHERE owner = ? AND agent = ? AND id = ?",
-        );
-        let row = row.bind(&scope.owner).bind(&scope.agent).bind(message_id);
-        let row: Option<(String, Vec<u8>)> = row.fetch_optional(&self.readers).await?;
-        Ok(row.map(|(task, content)| (task, Hash(content.try_into().unwrap_or_default()))))
+        let find = "SELECT task, content FROM message_ids WHERE owner = ? AND agent = ? AND id = ?";
+        Ok(self.readers.first(query(find, (&scope.owner, &scope.agent, message_id))).await?)
     }
 
     /// The agent's own id for one of a caller's tasks.
     pub(crate) async fn counterpart_of(&self, scope: &Scope, id: &str) -> Result<Option<String>> {
-        let row = sqlx::query_scalar(
-            "SELECT peer_task FROM tasks WHERE id = ? AND owner = ? AND agent = ?",
-        );
-        Ok(row
-            .bind(id)
-            .bind(&scope.owner)
-            .bind(&scope.agent)
-            .fetch_optional(&self.readers)
-            .await?
-            .flatten())
+        let find = "SELECT peer_task FROM tasks WHERE id = ? AND owner = ? AND agent = ?";
+        Ok(self.readers.first(query(find, (id, &scope.owner, &scope.agent))).await?.flatten())
     }
 
     /// The agent's own id for one of a caller's contexts.
@@ -100,28 +87,17 @@ impl Store {
         scope: &Scope,
         context: &str,
     ) -> Result<Option<String>> {
-        let row = sqlx::query_scalar(
-            "SELECT peer_context FROM tasks
-             WHERE owner = ? AND agent = ? AND context = ? AND peer_context IS NOT NULL
-             ORDER BY updated_at DESC LIMIT 1",
-        );
-        Ok(row
-            .bind(&scope.owner)
-            .bind(&scope.agent)
-            .bind(context)
-            .fetch_optional(&self.readers)
-            .await?)
+        let find = "SELECT peer_context FROM tasks
+                    WHERE owner = ? AND agent = ? AND context = ? AND peer_context IS NOT NULL
+                    ORDER BY updated_at DESC LIMIT 1";
+        Ok(self.readers.first(query(find, (&scope.owner, &scope.agent, context))).await?)
     }
 
     /// One artifact, for the outbox, whose rows already say whose task it is.
     pub(crate) async fn artifact(&self, task: &str, position: u32) -> Result<Option<Artifact>> {
-        let row = sqlx::query_scalar(
-            "SELECT body FROM task_items JOIN tasks ON number = task
-             WHERE id = ? AND kind = ? AND position = ?",
-        );
-        let body: Option<String> =
-            row.bind(task).bind(ARTIFACT).bind(position).fetch_optional(&self.readers).await?;
-        Ok(body.as_deref().map(decode).transpose()?)
+        let find = "SELECT body, object FROM task_items JOIN tasks ON number = task
+                    WHERE id = ? AND kind = ? AND position = ?";
+        Ok(self.bodies(query(find, (task, ARTIFACT, position))).await?.pop())
     }
 
     pub(crate) async fn task(
@@ -130,12 +106,9 @@ impl Store {
         id: &str,
         detail: Detail,
     ) -> Result<Option<Task>> {
-        let row = sqlx::query_as(
-            "SELECT number, updated_at, head, trail FROM tasks
-             WHERE id = ? AND owner = ? AND agent = ?",
-        );
-        let row = row.bind(id).bind(&scope.owner).bind(&scope.agent);
-        match row.fetch_optional(&self.readers).await? {
+        let find = "SELECT number, updated_at, head, trail FROM tasks
+                    WHERE id = ? AND owner = ? AND agent = ?";
+        match self.readers.first(query(find, (id, &scope.owner, &scope.agent))).await? {
             Some(row) => Ok(Some(self.assemble(row, detail).await?.task)),
             None => Ok(None),
         }
@@ -150,38 +123,44 @@ impl Store {
         most: u32,
     ) -> Result<(Vec<StoredTask>, i64)> {
         let matching = |columns: &str| -> Result<_> {
-            let mut query = QueryBuilder::<Sqlite>::new(format!("SELECT {columns} FROM tasks"));
-            query.push(" WHERE owner = ").push_bind(&scope.owner);
-            query.push(" AND agent = ").push_bind(&scope.agent);
+            let select = format!("SELECT {columns} FROM tasks WHERE owner = ? AND agent = ?");
+            let mut select = query(select, (&scope.owner, &scope.agent));
             if let Some(context) = &filter.context {
-                query.push(" AND context = ").push_bind(context);
+                select.push(" AND context = ?", (context,));
             }
             if let Some(state) = &filter.state {
-                query.push(" AND state = ").push_bind(state_name(state)?);
+                select.push(" AND state = ?", (state_name(state)?,));
             }
             if let Some(since) = filter.updated_since {
-                query.push(" AND updated_at >= ").push_bind(since.timestamp_micros());
+                select.push(" AND updated_at >= ?", (since,));
             }
-            Ok(query)
+            Ok(select)
         };
-        let total = matching("count(*)")?.build_query_scalar().fetch_one(&self.readers).await?;
+        let total = self.readers.first(matching("count(*)")?).await?.unwrap_or(0);
         let mut page = matching("number, updated_at, head, trail")?;
         if let Some((updated_at, id)) = &filter.after {
-            page.push(" AND (updated_at, id) < (").push_bind(updated_at);
-            page.push(", ").push_bind(id).push(")");
+            page.push(" AND (updated_at, id) < (?, ?)", (*updated_at, id));
         }
-        page.push(" ORDER BY updated_at DESC, id DESC LIMIT ").push_bind(most);
+        page.push(" ORDER BY updated_at DESC, id DESC LIMIT ?", (most,));
         let mut tasks = Vec::new();
-        for row in page.build_query_as().fetch_all(&self.readers).await? {
+        for row in self.readers.all(page).await? {
             tasks.push(self.assemble(row, Detail::NONE).await?);
         }
         Ok((tasks, total))
     }
 
-    /// The tasks that a hub left behind when it stopped.
-    pub(crate) async fn unfinished_tasks(&self) -> Result<Vec<Unfinished>> {
-        let rows = sqlx::query_as(
-            "SELECT id, owner, agent, peer_task, peer_context, waiting FROM tasks WHERE ended = 0",
+    /// The ids of this hub's tasks that have not ended.
+    pub(crate) async fn unfinished_ids(&self) -> Result<Vec<String>> {
+        let own = query("SELECT id FROM tasks WHERE ended = 0 AND replica = ?", (self.replica(),));
+        Ok(self.readers.all(own).await?)
+    }
+
+    /// Those of these that are still so.
+    pub(crate) async fn unfinished_tasks(&self, ids: &[String]) -> Result<Vec<Unfinished>> {
+        let rows = query(
+            "SELECT id, owner, agent, peer_task, peer_context, waiting FROM tasks
+             WHERE id IN ? AND ended = 0 AND replica = ? ORDER BY number",
+            (ids, self.replica()),
         );
         let unfinished = |(id, owner, agent, task, context, waiting)| Unfinished {
             id,
@@ -189,22 +168,24 @@ impl Store {
             counterpart: Counterpart { task, context },
             waiting,
         };
-        Ok(rows.fetch_all(&self.readers).await?.into_iter().map(unfinished).collect())
+        Ok(self.readers.all(rows).await?.into_iter().map(unfinished).collect())
     }
 
     /// Anybody's task, for the hub itself and its operator.
     pub(crate) async fn any_task(&self, id: &str, detail: Detail) -> Result<StoredTask> {
-        let row = sqlx::query_as("SELECT number, updated_at, head, trail FROM tasks WHERE id = ?");
-        let row = row.bind(id).fetch_optional(&self.readers).await?;
+        let find = query("SELECT number, updated_at, head, trail FROM tasks WHERE id = ?", (id,));
+        let row = self.readers.first(find).await?;
         self.assemble(row.ok_or_else(|| crate::tasks::not_found(id))?, detail).await
     }
 
     /// The tasks that one has started, in order.
     pub(crate) async fn calls(&self, parent: &str) -> Result<Vec<Call>> {
-        let rows =
-            sqlx::query_as("SELECT task, agent, entry FROM calls WHERE parent = ? ORDER BY rowid");
-        let call = |(task, agent, entry)| Ok(Call { task, agent, entry: Hash(exactly(entry)?) });
-        rows.bind(parent).fetch_all(&self.readers).await?.into_iter().map(call).collect()
+        let rows = query(
+            "SELECT task, agent, entry FROM calls WHERE parent = ? ORDER BY rowid",
+            (parent,),
+        );
+        let call = |(task, agent, entry)| Call { task, agent, entry };
+        Ok(self.readers.all(rows).await?.into_iter().map(call).collect())
     }
 
     async fn assemble(&self, row: Row, detail: Detail) -> Result<StoredTask> {
@@ -225,15 +206,21 @@ impl Store {
         if most == Some(0) {
             return Ok(None);
         }
-        let bodies: Vec<String> = sqlx::query_scalar(
-            "SELECT body FROM task_items WHERE task = ? AND kind = ? ORDER BY position DESC LIMIT ?",
-        )
-        .bind(task)
-        .bind(kind)
-        .bind(most.map_or(-1, i64::from))
-        .fetch_all(&self.readers)
-        .await?;
-        let items = bodies.iter().rev().map(|body| decode(body)).collect::<Result<Vec<T>, _>>()?;
+        let last = "SELECT body, object FROM task_items WHERE task = ? AND kind = ?
+                    ORDER BY position DESC LIMIT ?";
+        let mut items = self.bodies(query(last, (task, kind, most.unwrap_or(u32::MAX)))).await?;
+        items.reverse();
         Ok(Some(items).filter(|items| !items.is_empty()))
+    }
+
+    async fn bodies<T: serde::de::DeserializeOwned>(&self, rows: Query) -> Result<Vec<T>> {
+        let mut all = Vec::new();
+        for (body, object) in self.readers.all::<(String, Option<String>)>(rows).await? {
+            all.push(decode(&match object {
+                Some(name) => Box::pin(self.objects.get(&name)).await?,
+                None => body,
+            })?);
+        }
+        Ok(all)
     }
 }

@@ -1,12 +1,13 @@
 //! Counts tasks against budgets and quotas, in the transaction that creates each task.
 
 use chrono::{DateTime, Utc};
-use sqlx::SqliteConnection;
 
-use super::time;
-use crate::refusal::{Kind, Refusal};
+use super::Store;
+use super::sql::{self, Db, Query, query};
+use super::writer::Reach;
+use crate::refusal::{Kind, Refusal, Result};
 
-/// One limit that a new task counts against.
+/// One limit that a new task, or a request, counts against.
 #[derive(Debug, Clone)]
 pub(crate) struct Allowance {
     /// Everything that shares this name shares the count.
@@ -21,59 +22,99 @@ pub(crate) enum Span {
     Every(std::time::Duration),
     /// The budget of a credential, which has this id and ends then.
     Credential(String, DateTime<Utc>),
+    /// The unfinished tasks of the `partner` or the `agent` of that name.
+    AtOnce(&'static str),
 }
 
-/// The refusal of the first allowance that is used up.
+/// What a counter has used and when it ends, unless it has.
+pub(super) async fn standing(db: &mut Db, name: &str) -> sql::Result<Option<(u64, i64)>> {
+    let find = "SELECT used, ends_at FROM usage WHERE name = ? AND ends_at > ?";
+    db.first(query(find, (name, Utc::now()))).await
+}
+
+pub(super) fn set(name: &str, used: i64, ends: i64) -> Query {
+    let set = "INSERT INTO usage VALUES (?1, ?2, ?3)
+               ON CONFLICT (name) DO UPDATE SET used = ?2, ends_at = ?3";
+    query(set, (name, used, ends))
+}
+
+/// The first allowance that is used up, and when its count ends.
 pub(super) async fn exceeded(
-    db: &mut SqliteConnection,
+    db: &mut Db,
     allowances: &[Allowance],
-) -> sqlx::Result<Option<Refusal>> {
-    for Allowance { name, most, span } in allowances {
-        let now = Utc::now();
-        // Its count has ended with it, and would read as nothing used.
-        if matches!(span, Span::Credential(_, ends) if *ends <= now) {
-            return Ok(Some(
-                Kind::Unauthenticated
-                    .refuse("credential_expired", "the credential has just expired"),
-            ));
-        }
-        let query =
-            sqlx::query_as("SELECT used, ends_at FROM usage WHERE name = ? AND ends_at > ?");
-        let query = query.bind(name).bind(now.timestamp_micros());
-        let (used, ends): (u32, i64) = query.fetch_optional(&mut *db).await?.unwrap_or_default();
-        if used >= *most {
-            return Ok(Some(match span {
-                Span::Every(_) => {
-                    let ends = time(ends).format("%FT%TZ");
-                    Kind::Quota.refuse(
-                        "quota_exceeded",
-                        format!("the quota of {most} tasks is used up until {ends}"),
-                    )
-                }
-                Span::Credential(id, _) => {
-                    let id = crate::text::quote(id);
-                    Kind::Forbidden.refuse("budget_spent", format!("the budget of {most} tasks in {id} is spent; ask its issuer for another"))
-                }
-            }));
+) -> sql::Result<Option<(usize, DateTime<Utc>)>> {
+    for (at, Allowance { name, most, span }) in allowances.iter().enumerate() {
+        let (used, ends) = match span {
+            // Its count has ended with it, and would read as nothing used.
+            Span::Credential(_, ends) if *ends <= Utc::now() => return Ok(Some((at, *ends))),
+            Span::AtOnce(whose) => {
+                let count = format!(
+                    r#"SELECT count(*) FROM tasks WHERE ended = 0
+                       AND ({whose} = ?1 OR {whose} IS NULL AND owner LIKE '["' || ?1 || '"%')"#
+                );
+                (db.first(query(count, (name,))).await?.unwrap_or(0), 0)
+            }
+            _ => standing(db, name).await?.unwrap_or_default(),
+        };
+        if used >= u64::from(*most) {
+            return Ok(Some((at, DateTime::from_timestamp_micros(ends).unwrap_or_default())));
         }
     }
     Ok(None)
 }
 
-pub(super) async fn count(db: &mut SqliteConnection, allowances: &[Allowance]) -> sqlx::Result<()> {
+impl Allowance {
+    pub(crate) fn refusal(&self, ends: DateTime<Utc>) -> Refusal {
+        let most = self.most;
+        match &self.span {
+            Span::Every(_) => Kind::Quota.refuse(
+                "quota_exceeded",
+                format!("the quota of {most} tasks is used up until {}", ends.format("%FT%TZ")),
+            ),
+            Span::Credential(_, ends) if *ends <= Utc::now() => Kind::Unauthenticated
+                .refuse("credential_expired", "the credential has just expired"),
+            Span::Credential(id, _) => {
+                let (id, advice) = (crate::text::quote(id), "ask its issuer for another");
+                let message = format!("the budget of {most} tasks in {id} is spent; {advice}");
+                Kind::Forbidden.refuse("budget_spent", message)
+            }
+            Span::AtOnce(whose) => Kind::Quota.refuse(
+                "too_many_tasks",
+                format!("the {whose}'s budget allows {most} tasks at once; try again"),
+            ),
+        }
+    }
+}
+
+pub(super) async fn count(db: &mut Db, allowances: &[Allowance]) -> sql::Result<()> {
     for Allowance { name, span, .. } in allowances {
-        let now = Utc::now();
-        let (ends, extend) = match span {
-            Span::Every(period) => (now + *period, false),
+        let (ends, extends) = match span {
+            Span::Every(period) => (Utc::now() + *period, false),
             Span::Credential(_, ends) => (*ends, true),
+            Span::AtOnce(_) => continue,
         };
-        let query = sqlx::query(
-            "INSERT INTO usage VALUES (?1, 1, ?2) ON CONFLICT DO UPDATE
-             SET used = iif(ends_at > ?3, used + 1, 1),
-                 ends_at = iif(ends_at <= ?3 OR ?4, max(ends_at, ?2), ends_at)",
-        );
-        let query = query.bind(name).bind(ends.timestamp_micros()).bind(now.timestamp_micros());
-        query.bind(extend).execute(&mut *db).await?;
+        let ends = ends.timestamp_micros();
+        let (used, old) = standing(db, name).await?.unwrap_or((0, ends));
+        db.run(set(name, used.cast_signed() + 1, if extends { old.max(ends) } else { old }))
+            .await?;
     }
     Ok(())
+}
+
+impl Store {
+    /// Counts a request against all of these, or says which is used up and until when.
+    pub(crate) async fn count_request(
+        &self,
+        rates: Vec<Allowance>,
+    ) -> Result<Option<(usize, DateTime<Utc>)>> {
+        let counting = self.writer.write(Reach::Cluster, move |writing| {
+            Box::pin(async move {
+                match exceeded(writing.db, &rates).await? {
+                    None => count(writing.db, &rates).await.map(|()| None),
+                    used_up => Ok(used_up),
+                }
+            })
+        });
+        counting.await
+    }
 }

@@ -2,16 +2,18 @@
 
 use chrono::{DateTime, Utc};
 use lazaret_provenance::Entry;
-use sqlx::SqliteConnection;
+use serde::{Deserialize, Serialize};
 
-use super::{Scope, Store, decode, log, time};
+use super::sql::{self, Db, query};
+use super::writer::{Reach, Writing};
+use super::{Scope, Store, decode};
 use crate::log::Trail;
 use crate::refusal::{Kind, Refusal, Result};
 
 const MOST_WEBHOOKS: i64 = 10;
 
 /// A push configuration. It holds the caller's credentials, so it is stored only sealed.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct SealedWebhook {
     pub(crate) id: String,
     pub(crate) sealed: Vec<u8>,
@@ -38,51 +40,33 @@ pub(super) fn too_many() -> Refusal {
 }
 
 pub(super) async fn has_room(
-    db: &mut SqliteConnection,
-    task: &str,
-    webhook: Option<&SealedWebhook>,
-) -> sqlx::Result<bool> {
-    let others = sqlx::query_scalar("SELECT count(*) FROM webhooks WHERE task = ? AND id IS NOT ?");
-    let others: i64 =
-        others.bind(task).bind(webhook.map(|webhook| &webhook.id)).fetch_one(db).await?;
-    Ok(others < MOST_WEBHOOKS)
-}
-
-pub(super) async fn insert(
-    db: &mut SqliteConnection,
+    db: &mut Db,
     task: &str,
     webhook: &SealedWebhook,
-) -> sqlx::Result<()> {
-    let query = sqlx::query(
-        "INSERT INTO webhooks VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET sealed = ?3",
-    );
-    query.bind(task).bind(&webhook.id).bind(&webhook.sealed).execute(&mut *db).await?;
-    sqlx::query("UPDATE tasks SET has_webhooks = 1 WHERE id = ?")
-        .bind(task)
-        .execute(db)
-        .await
-        .map(drop)
+) -> sql::Result<bool> {
+    let others = "SELECT count(*) FROM webhooks WHERE task = ? AND id != ?";
+    Ok(db.first(query(others, (task, &webhook.id))).await? < Some(MOST_WEBHOOKS))
+}
+
+pub(super) async fn insert(db: &mut Db, task: &str, webhook: &SealedWebhook) -> sql::Result<()> {
+    let put =
+        "INSERT INTO webhooks VALUES (?1, ?2, ?3) ON CONFLICT (task, id) DO UPDATE SET sealed = ?3";
+    db.run(query(put, (task, &webhook.id, &webhook.sealed[..]))).await?;
+    db.run(query("UPDATE tasks SET has_webhooks = 1 WHERE id = ?", (task,))).await.map(drop)
 }
 
 /// Owes the artifacts and then the event to one webhook of a task, or to all of them.
 pub(super) async fn enqueue(
-    db: &mut SqliteConnection,
+    db: &mut Db,
     task: &str,
     only: Option<&str>,
     artifacts: Vec<i64>,
     event: &str,
-) -> sqlx::Result<()> {
+) -> sql::Result<()> {
     for artifact in artifacts.into_iter().map(Some).chain([None]) {
-        sqlx::query(
-            "INSERT INTO outbox (task, webhook, artifact, event, attempts, due_at)
-             SELECT task, id, ?, ?, 0, 0 FROM webhooks WHERE task = ? AND id = coalesce(?, id)",
-        )
-        .bind(artifact)
-        .bind(artifact.is_none().then_some(event))
-        .bind(task)
-        .bind(only)
-        .execute(&mut *db)
-        .await?;
+        let owe = "INSERT INTO outbox (task, webhook, artifact, event, attempts, due_at)
+                   SELECT task, id, ?, ?, 0, 0 FROM webhooks WHERE task = ? AND id = coalesce(?, id)";
+        db.run(query(owe, (artifact, artifact.is_none().then_some(event), task, only))).await?;
     }
     Ok(())
 }
@@ -90,29 +74,22 @@ pub(super) async fn enqueue(
 impl Store {
     /// Sets a webhook of a task. If the task has already ended, the webhook is owed that news, once.
     pub(crate) async fn set_webhook(&self, task: String, webhook: SealedWebhook) -> Result<()> {
-        let set = self.writer.write(move |db| {
+        let set = self.writer.write(Reach::Cluster, move |Writing { db, .. }| {
             Box::pin(async move {
-                let head = sqlx::query_as("SELECT head, ended FROM tasks WHERE id = ?").bind(&task);
-                let Some((head, ended)): Option<(String, bool)> =
-                    head.fetch_optional(&mut *db).await?
+                // A change, so that another replica cannot end the task between this and the commit.
+                let hold = "UPDATE tasks SET has_webhooks = 1 WHERE id = ? RETURNING head, ended";
+                let Some((head, ended)) = db.first::<(String, bool)>(query(hold, (&task,))).await?
                 else {
                     return Ok(Err(crate::tasks::not_found(&task)));
                 };
-                if !has_room(db, &task, Some(&webhook)).await? {
+                if !has_room(db, &task, &webhook).await? {
                     return Ok(Err(too_many()));
                 }
                 insert(db, &task, &webhook).await?;
-                let owed = sqlx::query("SELECT 1 FROM outbox WHERE task = ? AND webhook = ?");
-                if ended && owed.bind(&task).bind(&webhook.id).fetch_all(&mut *db).await?.is_empty()
-                {
-                    enqueue(
-                        db,
-                        &task,
-                        Some(&webhook.id),
-                        Vec::new(),
-                        &format!("{{\"task\":{head}}}"),
-                    )
-                    .await?;
+                let owed = "SELECT 1 FROM outbox WHERE task = ? AND webhook = ?";
+                if ended && db.first::<i64>(query(owed, (&task, &webhook.id))).await?.is_none() {
+                    let event = format!("{{\"task\":{head}}}");
+                    enqueue(db, &task, Some(&webhook.id), Vec::new(), &event).await?;
                 }
                 Ok(Ok(()))
             })
@@ -121,26 +98,28 @@ impl Store {
     }
 
     pub(crate) async fn webhooks(&self, task: &str) -> Result<Vec<SealedWebhook>> {
-        let rows =
-            sqlx::query_as("SELECT id, sealed FROM webhooks WHERE task = ? ORDER BY id").bind(task);
-        Ok(rows
-            .fetch_all(&self.readers)
-            .await?
-            .into_iter()
-            .map(|(id, sealed)| SealedWebhook { id, sealed })
-            .collect())
+        let rows = query("SELECT id, sealed FROM webhooks WHERE task = ? ORDER BY id", (task,));
+        let rows = self.readers.all(rows).await?;
+        Ok(rows.into_iter().map(|(id, sealed)| SealedWebhook { id, sealed }).collect())
     }
 
     /// Deletes a webhook, with whatever it is still owed.
     pub(crate) async fn delete_webhook(&self, task: String, id: String) -> Result<()> {
-        let query =
-            sqlx::query("DELETE FROM webhooks WHERE task = ? AND id = ?").bind(task).bind(id);
-        self.writer.write(|db| Box::pin(query.execute(db))).await.map(drop)
+        let delete = query("DELETE FROM webhooks WHERE task = ? AND id = ?", (task, id));
+        self.change_all(Reach::Cluster, vec![delete], None).await.map(drop)
     }
 
-    /// Returns after the next notification is queued, or at once if one was since the last call.
+    /// Returns after this hub has queued a notification, or at once if it has since the last call.
     pub(crate) async fn notification_queued(&self) {
         self.queued.notified().await;
+    }
+
+    /// Selects the notifications that no other replica is delivering, with this one as `?1`.
+    fn deliverable(&self) -> &'static str {
+        match self.is_shared() {
+            true => "outbox.replica NOT IN (SELECT id FROM replicas WHERE id != ?1)",
+            false => "outbox.replica = ?1",
+        }
     }
 
     /// The number, partner and due time of each webhook's oldest notification, soonest first.
@@ -148,29 +127,38 @@ impl Store {
         &self,
         most_per_partner: u32,
     ) -> Result<Vec<(i64, String, DateTime<Utc>)>> {
-        let rows: Vec<(i64, String, i64)> = sqlx::query_as(
+        let heads = format!(
             "SELECT number, partner, due_at FROM (
                  SELECT outbox.number, coalesce(partner, '') AS partner, due_at,
                         row_number() OVER (PARTITION BY partner ORDER BY due_at) AS place
                  FROM outbox JOIN tasks ON tasks.id = outbox.task
-                 WHERE outbox.number IN (SELECT min(number) FROM outbox GROUP BY task, webhook)
-             ) WHERE place <= ? ORDER BY due_at",
-        )
-        .bind(most_per_partner)
-        .fetch_all(&self.readers)
-        .await?;
-        Ok(rows.into_iter().map(|(number, partner, due)| (number, partner, time(due))).collect())
+                 WHERE outbox.number IN (SELECT min(number) FROM outbox GROUP BY task, webhook) AND {}
+             ) AS it WHERE place <= ?2 ORDER BY due_at",
+            self.deliverable()
+        );
+        Ok(self.readers.all(query(heads, (self.replica(), most_per_partner))).await?)
     }
 
-    pub(crate) async fn owed(&self, number: i64) -> Result<Option<Owed>> {
-        type Row = (String, String, String, String, Vec<u8>, Option<u32>, Option<String>, u32);
-        let row = sqlx::query_as(
-            "SELECT owner, agent, trail, webhook, sealed, artifact, event, attempts
-             FROM outbox JOIN tasks ON tasks.id = outbox.task
-                  JOIN webhooks ON (webhooks.task, webhooks.id) = (outbox.task, webhook)
-             WHERE outbox.number = ?",
-        );
-        let row: Option<Row> = row.bind(number).fetch_optional(&self.readers).await?;
+    /// `None` if it is no longer owed, or another replica has taken it first.
+    pub(crate) async fn take_owed(&self, number: i64) -> Result<Option<Owed>> {
+        if self.is_shared() {
+            let take = format!(
+                "UPDATE outbox SET replica = ?1 WHERE number IN (
+                     SELECT number FROM outbox WHERE number = ?2 AND {} FOR UPDATE SKIP LOCKED
+                 )",
+                self.deliverable()
+            );
+            let take = query(take, (self.replica(), number));
+            if !self.change_all(Reach::Own, vec![take], None).await? {
+                return Ok(None);
+            }
+        }
+        let find = "SELECT owner, agent, trail, webhook, sealed, artifact, event, attempts
+                    FROM outbox JOIN tasks ON tasks.id = outbox.task
+                         JOIN webhooks ON (webhooks.task, webhooks.id) = (outbox.task, webhook)
+                    WHERE outbox.number = ?";
+        let row: Option<(_, _, String, _, _, _, _, _)> =
+            self.readers.first(query(find, (number,))).await?;
         let Some((owner, agent, trail, id, sealed, artifact, event, attempts)) = row else {
             return Ok(None);
         };
@@ -186,25 +174,18 @@ impl Store {
         retry_at: DateTime<Utc>,
         entry: Option<Entry>,
     ) -> Result<()> {
-        let attempt = self.writer.write(move |db| {
-            Box::pin(async move {
-                let query = sqlx::query(
-                    "UPDATE outbox SET attempts = attempts + 1, due_at = ? WHERE number = ?",
-                );
-                query.bind(retry_at.timestamp_micros()).bind(number).execute(&mut *db).await?;
-                log::append(db, entry.as_slice()).await
-            })
+        let attempt = "UPDATE outbox SET attempts = attempts + 1, due_at = ? WHERE number = ?";
+        let attempt = query(attempt, (retry_at, number));
+        let attempt = self.writer.write(Reach::Own, move |Writing { db, entries }| {
+            Box::pin(async move { db.run(attempt).await.map(|_| entries.extend(entry)) })
         });
         attempt.await
     }
 
     /// Removes a notification and, with `rest`, all that its webhook is owed after it.
     pub(crate) async fn settle_notification(&self, number: i64, rest: bool) -> Result<()> {
-        let query = sqlx::query(
-            "DELETE FROM outbox WHERE (?2 OR number = ?1)
-             AND (task, webhook) = (SELECT task, webhook FROM outbox WHERE number = ?1)",
-        );
-        let query = query.bind(number).bind(rest);
-        self.writer.write(|db| Box::pin(query.execute(db))).await.map(drop)
+        let settle = "DELETE FROM outbox WHERE (?2 = 1 OR number = ?1)
+                      AND (task, webhook) = (SELECT task, webhook FROM outbox WHERE number = ?1)";
+        self.change_all(Reach::Own, vec![query(settle, (number, rest))], None).await.map(drop)
     }
 }

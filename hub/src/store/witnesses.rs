@@ -3,12 +3,14 @@
 use lazaret_provenance::Entry;
 
 use super::Store;
+use super::sql::query;
+use super::writer::Reach;
 use crate::refusal::Result;
 
 impl Store {
     pub(crate) async fn witnessed(&self, origin: &str) -> Result<Option<String>> {
-        let query = sqlx::query_scalar("SELECT checkpoint FROM witnessed WHERE origin = ?");
-        Ok(query.bind(origin).fetch_optional(&self.readers).await?)
+        let find = query("SELECT checkpoint FROM witnessed WHERE origin = ?", (origin,));
+        Ok(self.readers.first(find).await?)
     }
 
     /// Moves on from the size `old`. False if another request has done that first.
@@ -19,17 +21,19 @@ impl Store {
         checkpoint: String,
         entry: Option<Entry>,
     ) -> Result<bool> {
-        let query = sqlx::query(
-            "INSERT INTO witnessed VALUES (?1, ?2, ?3)
-             ON CONFLICT DO UPDATE SET size = ?2, checkpoint = ?3 WHERE size = ?4",
-        );
-        let query = query.bind(origin.to_owned()).bind(size.cast_signed()).bind(checkpoint);
-        self.change_all(vec![query.bind(old.cast_signed())], entry).await
+        let witness = "INSERT INTO witnessed VALUES (?1, ?2, ?3) ON CONFLICT (origin) DO UPDATE
+                       SET size = ?2, checkpoint = ?3 WHERE witnessed.size = ?4";
+        self.change_all(
+            Reach::Cluster,
+            vec![query(witness, (origin, size, checkpoint, old))],
+            entry,
+        )
+        .await
     }
 
     /// Each witness's key, and the latest checkpoint that it has cosigned.
     pub(crate) async fn cosigned(&self) -> Result<Vec<(String, String)>> {
-        Ok(sqlx::query_as("SELECT * FROM cosigned ORDER BY 1").fetch_all(&self.readers).await?)
+        Ok(self.readers.all(query("SELECT * FROM cosigned ORDER BY 1", ())).await?)
     }
 
     /// One of this hub's checkpoints, with those that it has so far.
@@ -40,7 +44,9 @@ impl Store {
     }
 
     pub(crate) async fn set_cosigned(&self, witness: String, checkpoint: String) -> Result<()> {
-        let query = sqlx::query("REPLACE INTO cosigned VALUES (?, ?)");
-        self.change_all(vec![query.bind(witness).bind(checkpoint)], None).await.map(drop)
+        let set = "INSERT INTO cosigned VALUES (?1, ?2) ON CONFLICT (witness) DO UPDATE SET checkpoint = ?2";
+        self.change_all(Reach::Cluster, vec![query(set, (witness, checkpoint))], None)
+            .await
+            .map(drop)
     }
 }

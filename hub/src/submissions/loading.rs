@@ -61,6 +61,7 @@ impl Load {
         let approved = record.in_service().ok_or_else(stopped)?;
         let (digest, statement) = (approved.version.digest, approved.version.read()?);
         let mut config = approved.grant.apply(&statement.manifest, &self.config)?;
+        hub.submissions.fetch_code().await?;
         let code = statement.files.map(|files| block_in_place(|| shelf.code(digest, files)));
         let code = code.transpose()?;
         let reference = statement.manifest.reference()?;

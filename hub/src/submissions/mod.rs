@@ -12,6 +12,7 @@ mod manifest;
 mod owners;
 mod record;
 mod review;
+mod sharing;
 mod shelf;
 mod statement;
 mod tap;
@@ -71,6 +72,8 @@ pub(crate) struct Submissions {
     shelf: Shelf,
     /// Held for each change of the records or the shelf.
     turn: Mutex<()>,
+    /// Held to read the records, so that older ones never take the place of newer.
+    reading: Mutex<()>,
     book: watch::Sender<Book>,
     /// `None` unless the hub is serving.
     reports: watch::Sender<Option<Reports>>,
@@ -140,6 +143,7 @@ impl Submissions {
             admission,
             shelf: Shelf::open(folder.path()),
             turn: Mutex::default(),
+            reading: Mutex::default(),
             book: watch::Sender::new(Book { number: 0, records: records.into() }),
             reports: watch::Sender::default(),
         }))
@@ -246,18 +250,25 @@ impl Submissions {
         // Apart from the request, so that hanging up cannot leave it stored and not in force.
         let changing = tokio::spawn(async move {
             let _turn = this.turn.lock().await;
+            let edition = this.catch_up().await?;
             let Some(Edit { record, entry, code }) = edit(&this, &this.now())? else {
                 return Ok(());
             };
             if let Some((version, code)) = code {
                 tokio::task::block_in_place(|| this.shelf.put(version, &code))?;
+                this.share(&record, version, &code).await?;
             }
-            this.store.put_submission(record.stored()?, entry).await?;
-            this.book.send_modify(|book| {
-                let records = Arc::make_mut(&mut book.records);
-                records.retain(|old| (&old.name, &old.owner) != (&record.name, &record.owner));
-                records.push(record.into());
-            });
+            let kept: Vec<_> = record.kept().map(|version| version.digest.to_string()).collect();
+            this.store.put_submission(record.stored()?, (edition, &kept), entry).await?;
+            match edition {
+                Some(_) => this.reread().await?,
+                None => this.book.send_modify(|book| {
+                    let records = Arc::make_mut(&mut book.records);
+                    records.retain(|old| (&old.name, &old.owner) != (&record.name, &record.owner));
+                    records.push(record.into());
+                }),
+            }
+            this.store.settled().await;
             this.enforced().await;
             this.sweep().await;
             Ok(())

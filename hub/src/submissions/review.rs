@@ -34,6 +34,7 @@ pub(crate) struct Review {
 
 impl Submissions {
     pub(crate) async fn review(&self, name: &str, config: &Config) -> Result<Review> {
+        self.fetch_code().await?;
         let record = self.now().holder(name)?.clone();
         let (pending, approved) = (&record.versions.pending, &record.versions.approved);
         let version = pending.as_ref().or(approved.as_ref().map(|approved| &approved.version));

@@ -77,6 +77,10 @@ impl Shelf {
         write().map_err(|error| Refusal::internal(format!("{}: {error}", folder.display())))
     }
 
+    pub(super) fn has(&self, version: Digest) -> bool {
+        self.folder.join(hex(version)).join(CODE).exists()
+    }
+
     /// A version's archive, if it has this digest.
     pub(super) fn code(&self, version: Digest, expected: Digest) -> Result<Vec<u8>> {
         let path = self.folder.join(hex(version)).join(CODE);

@@ -70,6 +70,7 @@ impl Tasks {
         let (id, new_context) = (id::new(&agent.name), || Uuid::new_v4().to_string());
         let context_id = message.context_id.get_or_insert_with(new_context).clone();
         message.task_id = Some(id.clone());
+        delivery.arrival.home = self.home(admitted, &context_id);
 
         let simulated = agent.is_simulated().await? || admitted.simulated();
         let salt = behalf.map_or_else(new_salt, |behalf| Ok(behalf.salt))?;
@@ -172,7 +173,10 @@ impl Tasks {
         // Registered first, so that a stored task which has not ended is always live.
         let (cancel, inbox) = self.register(&tenant.mandate, &progress.feed);
         let partner = admitted.partner().or(admitted.replay().map(|_| super::REPLAYS));
-        let (partner, allowances) = (partner.map(String::from), admitted.allowances());
+        let (partner, mut allowances) = (partner.map(String::from), admitted.allowances());
+        if self.store.is_shared() {
+            allowances.extend(tenant.mandate.at_once());
+        }
         let stored = CancellationToken::new();
         let create = async {
             let created =

@@ -8,6 +8,7 @@ mod conversation;
 mod countersigning;
 mod ending;
 mod feed;
+mod forwarding;
 mod id;
 mod interpreting;
 mod lifecycle;
@@ -45,6 +46,7 @@ pub(crate) use replay::{REPLAYS, Replayed};
 pub(crate) use sending::Sent;
 
 use crate::agents::Residents;
+use crate::cluster::Cluster;
 use crate::governance::{Governor, Mandate};
 use crate::refusal::{Kind, Refusal, Result};
 use crate::store::{Arrival, Store};
@@ -65,6 +67,7 @@ pub(crate) struct Tasks {
     store: Store,
     governor: Arc<Governor>,
     residents: Arc<Residents>,
+    cluster: Arc<Cluster>,
     live: Mutex<HashMap<String, Live>>,
     room: Arc<Semaphore>,
     /// The size of that room.
@@ -112,6 +115,7 @@ impl Tasks {
         store: Store,
         governor: Arc<Governor>,
         residents: Arc<Residents>,
+        cluster: Arc<Cluster>,
         most: usize,
     ) -> Arc<Self> {
         let (live, running, draining, stopping) = Default::default();
@@ -119,6 +123,7 @@ impl Tasks {
             store,
             governor,
             residents,
+            cluster,
             most,
             live,
             room: Arc::new(Semaphore::new(most)),

@@ -7,6 +7,7 @@ use a2a::{StreamResponse, Task, TaskState};
 use futures_util::stream::{self, StreamExt};
 
 use super::feed::{Item, Subscription, is_waiting};
+use super::forwarding::{Operation, only_task};
 use super::{Events, Live, Tasks};
 use crate::admission::Admitted;
 use crate::refusal::{Kind, Refusal, Result};
@@ -28,10 +29,31 @@ impl Tasks {
         id: &str,
         history: Option<i32>,
     ) -> Result<Task> {
-        self.find(admitted, id, detail(history)?).await
+        let detail = detail(history)?;
+        // The store has all but what is being streamed, and must do if that replica is away.
+        if let Ok(Some(replica)) = self.holder(admitted, id).await
+            && let Ok(task) =
+                self.ask_for_task(&replica, admitted, Operation::Get(id.into(), history)).await
+        {
+            return Ok(task);
+        }
+        self.find(admitted, id, detail).await
+    }
+
+    async fn ask_for_task(
+        &self,
+        replica: &str,
+        admitted: &Admitted,
+        operation: Operation,
+    ) -> Result<Task> {
+        only_task(&mut Box::pin(self.forward(replica, admitted, operation)).await?).await
     }
 
     pub(crate) async fn subscribe(&self, admitted: &Admitted, id: &str) -> Result<Events> {
+        if let Some(replica) = self.holder(admitted, id).await? {
+            return Box::pin(self.forward(&replica, admitted, Operation::Subscribe(id.into())))
+                .await;
+        }
         match self.find_live(admitted, id).map(|live| live.feed.subscribe(Task::clone)) {
             Some((task, events)) if !task.status.state.is_terminal() => {
                 Ok(while_admitted(admitted, follow(task, events, Until::End)))
@@ -52,6 +74,13 @@ impl Tasks {
         id: &str,
         patience: Duration,
     ) -> Result<Task> {
+        if !patience.is_zero()
+            && let Some(replica) = self.holder(admitted, id).await?
+        {
+            return self
+                .ask_for_task(&replica, admitted, Operation::Settled(id.into(), patience))
+                .await;
+        }
         if let Some(live) = self.find_live(admitted, id).filter(|_| !patience.is_zero()) {
             let ((), mut events) = live.feed.subscribe(|_| ());
             tokio::select! {
@@ -65,6 +94,11 @@ impl Tasks {
 
     /// A task without its history, and whatever events follow it.
     pub(crate) async fn watch(&self, admitted: &Admitted, id: &str) -> Result<(Task, Events)> {
+        if let Some(replica) = self.holder(admitted, id).await? {
+            let mut events =
+                Box::pin(self.forward(&replica, admitted, Operation::Watch(id.into()))).await?;
+            return Ok((only_task(&mut events).await?, events));
+        }
         let detail = detail(Some(0))?;
         let Some(live) = self.find_live(admitted, id) else {
             return Ok((self.find(admitted, id, detail).await?, stream::empty().boxed()));
@@ -75,6 +109,9 @@ impl Tasks {
 
     /// Cancels a task. Canceling it again gives the same answer.
     pub(crate) async fn cancel(&self, admitted: &Admitted, id: &str) -> Result<Task> {
+        if let Some(replica) = self.holder(admitted, id).await? {
+            return self.ask_for_task(&replica, admitted, Operation::Cancel(id.into())).await;
+        }
         let task = match self.find_live(admitted, id) {
             Some(live) => {
                 let ((), mut events) = live.feed.subscribe(|_| ());
@@ -98,9 +135,14 @@ impl Tasks {
         self.store.task(&admitted.scope(), id, detail).await?.ok_or_else(|| not_found(id))
     }
 
-    /// The answer about a task that is no longer live only because the hub is stopping.
+    /// The answer about a task that is not live here and has not ended: the hub is stopping, or the
+    /// task is passing from one replica to another.
     pub(super) fn left_waiting(&self, task: &Task) -> Option<Refusal> {
-        (self.draining.is_cancelled() && !task.status.state.is_terminal()).then(super::stopping)
+        match task.status.state.is_terminal() {
+            false if self.draining.is_cancelled() => Some(super::stopping()),
+            false if self.store.is_shared() => Some(crate::cluster::away()),
+            _ => None,
+        }
     }
 
     pub(super) fn find_live(&self, admitted: &Admitted, id: &str) -> Option<Live> {
@@ -138,16 +180,20 @@ fn later(events: Subscription, until: Until) -> Events {
 
 /// Ends a stream at its first error, or when the admission no longer holds.
 pub(super) fn while_admitted(admitted: &Admitted, events: Events) -> Events {
-    let admitted = admitted.clone();
-    let lapsed = Box::pin(async move { admitted.lapsed().await });
-    let guarded = stream::unfold(Some((events, lapsed)), async |state| {
-        let (mut events, mut lapsed) = state?;
+    let (admitted, lapsing) = (Arc::new(admitted.clone()), admitted.clone());
+    let lapsed = Box::pin(async move { lapsing.lapsed().await });
+    let guarded = stream::unfold(Some((events, lapsed, admitted)), async |state| {
+        let (mut events, mut lapsed, admitted) = state?;
+        let next = async {
+            let event = events.next().await?;
+            Some(admitted.confirmed().await.and(event))
+        };
         let item = tokio::select! {
             biased;
             refusal = &mut lapsed => Err(refusal),
-            event = events.next() => event?,
+            event = next => event?,
         };
-        let state = item.is_ok().then_some((events, lapsed));
+        let state = item.is_ok().then_some((events, lapsed, admitted));
         Some((item, state))
     });
     guarded.boxed()

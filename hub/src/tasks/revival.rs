@@ -1,6 +1,7 @@
 //! What becomes of the tasks that a hub left unfinished. One that was waiting for input goes on
 //! waiting, if its agent is remote or its sandbox is saved as its last turn left it. A command with
-//! `retries` is run again, held to its ledger. Any other fails.
+//! `retries` is run again, held to its ledger. Any other fails. In a cluster, the same becomes of the tasks
+//! of a replica that is lost, at whichever other takes them over.
 
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use url::Url;
 use super::Tasks;
 use super::ending::Ending;
 use super::feed::Feed;
+use super::forwarding::home_of;
 use super::line::Line;
 use super::oversight::Begin;
 use super::progress::Progress;
@@ -20,11 +22,14 @@ use super::tenant::Tenant;
 use super::weight::Weight;
 use crate::admission::{Admission, Pass};
 use crate::agents::{Backend, Observer, Site, Used};
+use crate::config::Config;
 use crate::governance::{Recorder, Subject, Tape};
 use crate::refusal::Result;
 use crate::store::{Detail, StoredTask, Unfinished};
 
 const FORMAT: u32 = 1;
+/// So that the other replicas get their share of a lost one's tasks.
+const ADOPTED_AT_ONCE: usize = 128;
 /// Each is read whole, since its outcome commits to its artifacts.
 const FAILED_AT_ONCE: usize = 16;
 
@@ -83,19 +88,68 @@ impl Waiting {
 }
 
 impl Tasks {
-    /// Fails the unfinished tasks that no hub can take up. None may be live.
-    pub(crate) async fn recover(&self) -> Result<()> {
-        let unfinished = self.store.unfinished_tasks().await?;
-        let is_lost = |task: &&Unfinished| match Waiting::of(task).map(|waiting| waiting.place) {
-            Some(Place::Sandbox(name)) => !self.residents.is_resumable(&name),
-            Some(Place::Remote(_) | Place::Command { .. }) => false,
-            None => true,
-        };
-        let failing = unfinished.iter().filter(is_lost).map(|task| self.interrupt(task));
-        stream::iter(failing.collect::<Vec<_>>())
+    /// This hub's tasks that have not ended and are not live. None can become so but through this file.
+    async fn stranded(&self) -> Result<Vec<Unfinished>> {
+        let mut ids = self.store.unfinished_ids().await?;
+        ids.retain(|id| !self.live().contains_key(id));
+        // Read again, since one that was live a moment ago has ended.
+        if ids.is_empty() { Ok(Vec::new()) } else { self.store.unfinished_tasks(&ids).await }
+    }
+
+    /// Fails the stranded tasks that no hub can take up, and returns those that any replica can.
+    pub(crate) async fn recover(&self) -> Result<Vec<String>> {
+        let (stranded, mut failing, mut portable) =
+            (self.stranded().await?, Vec::new(), Vec::new());
+        for task in &stranded {
+            match Waiting::of(task).map(|waiting| waiting.place) {
+                Some(Place::Sandbox(name)) if self.residents.is_resumable(&name) => {}
+                Some(Place::Remote(_) | Place::Command { .. }) => portable.push(task.id.clone()),
+                _ => failing.push(self.interrupt(task)),
+            }
+        }
+        stream::iter(failing)
             .buffer_unordered(FAILED_AT_ONCE)
             .try_collect()
             .await
+            .map(|()| portable)
+    }
+
+    /// Takes up the tasks of replicas that are gone, and any of its own whose first commit seemed to fail.
+    pub(crate) async fn take_over(
+        self: &Arc<Self>,
+        site: &Site,
+        admission: &Arc<Admission>,
+    ) -> Result<()> {
+        if self.draining.is_cancelled() {
+            return Ok(());
+        }
+        self.store.adopt_tasks(self.room.available_permits().min(ADOPTED_AT_ONCE) as u32).await?;
+        self.revive(site, admission).await
+    }
+
+    /// Tells the other replicas which contexts' tasks must come here. One that `is_leaving` keeps
+    /// only what it has saved.
+    pub(crate) async fn keep_homes(&self, config: &Config, is_leaving: bool) -> Result<()> {
+        if !self.store.is_shared() {
+            return Ok(());
+        }
+        let key = |agent: &str, owner: &str, context: &str| {
+            home_of(config, config.agents.get(agent)?, owner, context)
+        };
+        let of_task = |live: &super::Live| {
+            let Subject { scope, context, parent, .. } = &**live.mandate;
+            key(&scope.agent, &scope.owner, context)
+                .filter(|_| parent.is_none() && !live.mandate.is_anonymous())
+        };
+        let mut homes: Vec<_> = self.live().values().filter_map(of_task).collect();
+        let residents = self.residents.homes(key);
+        homes.extend(residents.iter().map(|(home, _)| *home));
+        let lost = self.store.keep_homes(&homes, is_leaving).await?;
+        residents
+            .iter()
+            .filter(|(home, _)| lost.contains(home))
+            .for_each(|(_, name)| self.residents.disown(name));
+        Ok(())
     }
 
     async fn interrupt(&self, task: &Unfinished) -> Result<()> {
@@ -112,13 +166,14 @@ impl Tasks {
         Ok(progress)
     }
 
-    /// Makes the tasks that [`Tasks::recover`] left live again, before any request is served.
+    /// Makes each stranded task live again, or else fails it.
     pub(crate) async fn revive(
         self: &Arc<Self>,
         site: &Site,
         admission: &Arc<Admission>,
     ) -> Result<()> {
-        for task in self.store.unfinished_tasks().await? {
+        for task in self.stranded().await?.into_iter().take_while(|_| !self.draining.is_cancelled())
+        {
             let progress = self.progress(&task).await?;
             let Some((waiting, agent)) = Waiting::of(&task).zip(site.agent(&task.scope.agent).ok())
             else {
@@ -171,7 +226,9 @@ impl Tasks {
             Begin::Waiting(Line::new(tenant, lease, &progress).into(), waiting.clone().into())
         };
         let begin = match (&waiting.place, &agent.backend) {
-            (Place::Sandbox(name), Backend::Server(source, _)) => {
+            (Place::Sandbox(name), Backend::Server(source, _))
+                if self.residents.is_resumable(name) =>
+            {
                 let earlier = waiting.used.unwrap_or_default();
                 waits(Some(source.residents.lease_again(source, name, mandate, earlier)?))
             }

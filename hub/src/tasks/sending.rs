@@ -13,6 +13,7 @@ use lazaret_provenance::{Hash, Salt};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::feed::{Feed, Opening, Subscription, is_waiting};
+use super::forwarding::{Carried, Operation, only_answer};
 use super::progress::digest;
 use super::reading::{Until, detail, follow, view, while_admitted};
 use super::weight::Weight;
@@ -64,6 +65,18 @@ impl Tasks {
         admitted: &Admitted,
         sent: Sent<'_>,
     ) -> Result<SendMessageResponse> {
+        let Some(replica) = self.recipient(admitted, &sent).await? else {
+            return self.send_here(admitted, sent).await;
+        };
+        let forwarding = self.forward(&replica, admitted, Operation::Send(Carried::of(sent)));
+        only_answer(&mut Box::pin(forwarding).await?).await
+    }
+
+    pub(super) async fn send_here(
+        self: &Arc<Self>,
+        admitted: &Admitted,
+        sent: Sent<'_>,
+    ) -> Result<SendMessageResponse> {
         let configuration = sent.request.configuration.as_ref();
         let patient = configuration.and_then(|c| c.return_immediately) != Some(true);
         let detail = detail(configuration.and_then(|c| c.history_length))?;
@@ -97,12 +110,29 @@ impl Tasks {
         tokio::select! {
             biased;
             refusal = admitted.lapsed() => Err(refusal),
-            answer = answer => answer,
+            answer = async {
+                let answer = answer.await?;
+                admitted.confirmed().await.map(|()| answer)
+            } => answer,
         }
     }
 
     /// Sends a message, and streams the task until it ends or needs its caller.
     pub(crate) async fn stream(
+        self: &Arc<Self>,
+        admitted: &Admitted,
+        sent: Sent<'_>,
+    ) -> Result<Events> {
+        match self.recipient(admitted, &sent).await? {
+            Some(replica) => {
+                Box::pin(self.forward(&replica, admitted, Operation::Stream(Carried::of(sent))))
+                    .await
+            }
+            None => self.stream_here(admitted, sent).await,
+        }
+    }
+
+    pub(super) async fn stream_here(
         self: &Arc<Self>,
         admitted: &Admitted,
         sent: Sent<'_>,
@@ -141,19 +171,16 @@ impl Tasks {
         if admitted.agent().config.is_interpreter() && message.task_id.is_none() {
             Order::of_message(&message)?;
         }
-        // Anonymous callers cannot be told apart, so one's id must not find another's task.
-        let deduplicate = admitted.agent().config.deduplicates()
-            && !admitted.caller().is_anonymous()
-            && admitted.replay().is_none();
         let content = || {
             let mut content = serde_json::json!([message, metadata]);
             content.sort_all_objects();
             Hash::of(&[content.to_string().as_bytes()])
         };
-        let identity = deduplicate.then(|| (message.message_id.clone(), content()));
+        let identity = deduplicates(admitted).then(|| (message.message_id.clone(), content()));
         let (keeping, signature) = admitted.keeping();
         let parent = admitted.parent().map(|parent| parent.mandate.trail.task.clone());
-        let arrival = Arrival { scope: admitted.scope(), identity, webhook, signature, parent };
+        let arrival =
+            Arrival { scope: admitted.scope(), identity, webhook, signature, parent, home: None };
         let accepted_output_modes = configuration.and_then(|c| c.accepted_output_modes);
         let memory = match self.reserve(Weight::of(&(&message, &metadata)).memory) {
             Ok(memory) => memory,
@@ -195,6 +222,10 @@ impl Tasks {
     ) -> Result<(Task, Subscription)> {
         let Some((id, content)) = identity else { return Err(refusal) };
         match self.store.first_use(&admitted.scope(), &id).await? {
+            // Another replica is in the middle of storing it.
+            None if refusal.code == id_reused().code && self.store.is_shared() => {
+                Err(crate::cluster::away())
+            }
             None => Err(refusal),
             Some((_, first)) if first != content => Err(id_reused()),
             Some((task, _)) => self.again(admitted, &task).await,
@@ -209,8 +240,13 @@ impl Tasks {
     ) -> Result<(Task, Subscription)> {
         Ok(match self.find_live(admitted, task) {
             Some(live) => live.feed.subscribe(Task::clone),
-            None => Feed::new(self.find(admitted, task, Detail::ALL).await?, false)
-                .subscribe(Task::clone),
+            None => {
+                let task = self.find(admitted, task, Detail::ALL).await?;
+                if let Some(refusal) = self.left_waiting(&task).filter(|_| self.store.is_shared()) {
+                    return Err(refusal);
+                }
+                Feed::new(task, false).subscribe(Task::clone)
+            }
         })
     }
 
@@ -303,6 +339,13 @@ impl Tasks {
             .map_err(|_| ended())?;
         answered.await.map_err(|_| ended())?
     }
+}
+
+/// Anonymous callers cannot be told apart, so one's id must not find another's task.
+pub(super) fn deduplicates(admitted: &Admitted) -> bool {
+    admitted.agent().config.deduplicates()
+        && !admitted.caller().is_anonymous()
+        && admitted.replay().is_none()
 }
 
 /// The message with which an agent answered instead of with a task.

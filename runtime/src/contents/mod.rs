@@ -30,6 +30,17 @@ pub(crate) struct Contents {
 impl Contents {
     /// Copies the agent's files, and checks that its command can run in what it will see.
     pub(crate) fn gather(spec: &Spec, site: &Site) -> Result<Self, Error> {
+        let mut contents = Self::code_only(spec, site)?;
+        let (own, hidden) = (contents.own(), hidden(spec, site)?);
+        let view = View::plan(spec, &hidden, &own, site.identity)?;
+        etc::write(spec, &view.entries, &own).trying_to("make the agent's /etc")?;
+        program::check(spec, &view)?;
+        contents.entries = view.entries;
+        Ok(contents)
+    }
+
+    /// Only copies them.
+    pub(crate) fn code_only(spec: &Spec, site: &Site) -> Result<Self, Error> {
         let mut contents = Self {
             entries: Vec::new(),
             folder: site.folder.join(uuid::Uuid::new_v4().simple().to_string()),
@@ -37,14 +48,8 @@ impl Contents {
             code_digest: String::new(),
             cleaner: site.reaper.queue().clone(),
         };
-        let own = contents.own();
-        fs::create_dir_all(&own).trying_to("make a folder for the agent")?;
-        let hidden = view::hidden_paths(spec.hidden.iter().chain([&site.state_dir]))?;
-        contents.code_digest = code::take(spec, &hidden, &own)?;
-        let view = View::plan(spec, &hidden, &own, site.identity)?;
-        etc::write(spec, &view.entries, &own).trying_to("make the agent's /etc")?;
-        program::check(spec, &view)?;
-        contents.entries = view.entries;
+        fs::create_dir_all(contents.own()).trying_to("make a folder for the agent")?;
+        contents.code_digest = code::take(spec, &hidden(spec, site)?, &contents.own())?;
         Ok(contents)
     }
 
@@ -64,15 +69,20 @@ impl Contents {
             hypervisor: None,
             no_boundary: None,
             gpus: Vec::new(),
+            worker: None,
             attested: None,
         }
     }
 }
 
+fn hidden(spec: &Spec, site: &Site) -> Result<Vec<PathBuf>, Error> {
+    view::hidden_paths(spec.hidden.iter().chain([&site.state_dir]))
+}
+
 /// What QEMU is shown of the host, which has nothing of the hub's.
 pub(crate) fn for_program(program: &Path, spec: &Spec, site: &Site) -> Result<Vec<Entry>, Error> {
-    let hidden = view::hidden_paths(spec.hidden.iter().chain([&site.state_dir]))?;
-    View::of_program(program, &hidden).trying_to(format_args!("read {}", program.display()))
+    View::of_program(program, &hidden(spec, site)?)
+        .trying_to(format_args!("read {}", program.display()))
 }
 
 impl Drop for Contents {

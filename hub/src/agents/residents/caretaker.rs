@@ -129,14 +129,23 @@ impl Resident {
             });
             (retry.map_or(at, |retry| retry.max(at)), Chore::Pause(by))
         };
+        let is_busy = working + state.arriving + state.unfinished + state.visitors > 0;
+        let can_move = !record.is_sealed() && !matches!(self.observer, Observer::Author(_));
+        if state.is_leaving && !is_busy && can_move && (record.at_home || record.kept || !is_empty)
+        {
+            return Some(pause(now, By::Drain));
+        }
         if record.owner.is_none() {
             return (state.visitors == 0).then(|| pause(running.expires, By::Age));
         }
-        let chore = if working + state.arriving + state.unfinished + state.visitors > 0 {
+        let chore = if is_busy {
             None
         } else if is_empty {
             let wanted = record.at_home && !running.unloaded.is_cancelled();
-            let last = wanted.then_some(record.used).max(state.visited).filter(|_| !state.evicted);
+            let last = wanted
+                .then_some(record.used)
+                .max(state.visited)
+                .filter(|_| !state.evicted && !state.is_leaving);
             let at = last.map_or(now, |last| after(last, limits.idle()));
             Some(if record.kept { pause(at, By::Idle) } else { (at, Chore::Discard) })
         } else if matches!(self.observer, Observer::Author(_)) || record.is_sealed() {

@@ -17,6 +17,7 @@ pub(super) struct Command {
     pub(super) task: String,
     pub(super) partner: Option<String>,
     pub(super) started: DateTime<Utc>,
+    pub(super) worker: Option<String>,
     killed: CancellationToken,
 }
 
@@ -43,6 +44,7 @@ impl Residents {
             task: task.into(),
             partner: partner.map(String::from),
             started: Utc::now(),
+            worker: facts.worker.clone(),
             killed: killed.clone(),
         };
         self.index().commands.insert(facts.id.clone(), command);

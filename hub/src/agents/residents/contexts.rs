@@ -25,6 +25,12 @@ impl Owner {
         format!("{VIA}{agent} {}", serde_json::json!([caller, context]))
     }
 
+    /// The agent, the caller and the context that such a key was made of.
+    pub(super) fn behind(&self) -> Option<(String, String, Option<String>)> {
+        let (agent, rest) = self.key.strip_prefix(VIA)?.split_once(' ')?;
+        serde_json::from_str(rest).ok().map(|(caller, context)| (agent.into(), caller, context))
+    }
+
     fn via(&self) -> Option<&str> {
         self.key.strip_prefix(VIA)?.split(' ').next()
     }
@@ -322,6 +328,7 @@ impl Lease {
             return Err(Kind::Failed.refuse("no_context", message));
         };
         let (owner, all) = (Owner { context: Some(name.into()), ..owner }, &self.resident.all);
+        all.claim_home(&self.source.agent, &owner).await?;
         let (residents, source, theirs) = (all.clone(), self.source.clone(), owner.clone());
         whole(async move { residents.make_way(&source, &theirs).await }).await?;
         let room = in_time(&self.source, all.room(&self.source, Some(&owner.key))).await?;

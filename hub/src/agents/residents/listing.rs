@@ -42,7 +42,11 @@ pub(crate) struct Listed {
     pub(crate) base: Option<u32>,
     /// Bytes on disk.
     pub(crate) saved: u64,
+    /// A path, or an object's URL.
     pub(crate) archive: Option<PathBuf>,
+    /// In a cluster, the one that has it, if that is serving.
+    pub(crate) replica: Option<String>,
+    pub(crate) worker: Option<String>,
     pub(crate) created: DateTime<Utc>,
     /// Since the hub started.
     pub(crate) usage: Option<Used>,
@@ -101,7 +105,14 @@ impl Resident {
             checkpoints: record.checkpoints.len(),
             base: record.base,
             saved: record.checkpoints.iter().map(|one| one.size).sum(),
-            archive: record.archived.then(|| self.all.shelf.archive(&self.name)),
+            archive: match &record.object {
+                Some(object) => {
+                    Some(self.all.store.object_url(object).unwrap_or(object.clone()).into())
+                }
+                None => record.archived.then(|| self.all.shelf.archive(&self.name)),
+            },
+            replica: None,
+            worker: state.running().and_then(|running| running.facts.worker.clone()),
             created: record.created,
             usage: used.cpu_us.map(|_| used.over(ran)),
         }
@@ -124,6 +135,8 @@ impl Command {
             base: None,
             saved: 0,
             archive: None,
+            replica: None,
+            worker: self.worker,
             created: self.started,
             usage: None,
         }

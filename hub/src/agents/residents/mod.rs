@@ -11,6 +11,7 @@ mod commands;
 mod contexts;
 mod lease;
 mod listing;
+mod moving;
 mod operations;
 mod record;
 mod resident;

@@ -40,6 +40,9 @@ pub(super) struct Record {
     pub(super) current: Option<u32>,
     /// Its one checkpoint is in its archive.
     pub(super) archived: bool,
+    /// The name of that archive in the object store, if it is not in the state folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) object: Option<String>,
     /// It is an interpreter's context, and holds what commands have left.
     #[serde(default)]
     pub(super) begun: bool,
@@ -111,6 +114,7 @@ impl Record {
             base: None,
             current: None,
             archived: false,
+            object: None,
             begun: false,
         }
     }
@@ -169,6 +173,7 @@ impl Record {
         self.base = self.base.filter(|number| keep(*number));
         self.current = self.current.filter(|number| keep(*number));
         self.archived &= !self.checkpoints.is_empty();
+        self.object.take_if(|_| !self.archived);
     }
 }
 

@@ -49,6 +49,8 @@ pub(super) struct State {
     pub(super) settled: bool,
     /// Its place is needed.
     pub(super) evicted: bool,
+    /// Its worker is being drained.
+    pub(super) is_leaving: bool,
     /// The tasks that have a message and wait for their turn.
     pub(super) arriving: usize,
     /// The turns that the hub has cut short, and has yet to hear the end of.
@@ -115,7 +117,7 @@ impl State {
         let (running, room) = self.running.take()?;
         self.past = self.past.plus(Used::of(running.server.usage()));
         self.record.ran += running.started.elapsed();
-        (self.evicted, self.failed) = (false, None);
+        (self.evicted, self.is_leaving, self.failed) = (false, false, None);
         running.server.kill();
         Some(room)
     }
@@ -133,6 +135,7 @@ impl Resident {
             accounted: None,
             settled: false,
             evicted: false,
+            is_leaving: false,
             arriving: 0,
             unfinished: 0,
             failed: None,
@@ -288,11 +291,13 @@ impl Held {
             let state = self.state();
             (state.record.clone(), state.running().cloned())
         };
-        let before = (record.checkpoints.clone(), record.archived);
+        let (before, object) =
+            ((record.checkpoints.clone(), record.archived), record.object.clone());
         change(&mut record);
         record.ran += running.map(|running| running.started.elapsed()).unwrap_or_default();
         let text = serde_json::to_string(&record).map_err(Refusal::internal)?;
-        self.all.store.put_sandbox(self.name.clone(), Some(text), entry).await?;
+        let archive = (object.as_deref(), record.object.as_deref());
+        self.all.store.put_sandbox(self.name.clone(), Some(text), archive, entry).await?;
         self.change(|state| {
             change(&mut state.record);
             state.stored = true;
@@ -306,9 +311,12 @@ impl Held {
     /// Ends it, and removes every trace but the log's.
     pub(super) async fn remove(&self) -> Result<()> {
         self.lose(Outcome::Killed);
-        let stored = self.state().stored;
+        let (stored, object) = self.change(|state| (state.stored, state.record.object.clone()));
         if stored {
-            self.all.store.put_sandbox(self.name.clone(), None, None).await?;
+            self.all
+                .store
+                .put_sandbox(self.name.clone(), None, (object.as_deref(), None), None)
+                .await?;
         }
         self.all.index().named.remove(&self.name);
         let record = self.change(|state| {
@@ -318,6 +326,10 @@ impl Held {
         });
         if let Some(record) = record {
             self.tidy(record).await;
+        }
+        if object.is_some() {
+            // The hub's housekeeping makes up for a failure.
+            let _ = self.all.store.sweep_objects().await;
         }
         Ok(())
     }

@@ -253,12 +253,14 @@ impl Held {
     /// Packs one checkpoint into the archive, and frees all the others.
     pub(super) async fn archive(&self, number: u32) -> Result<()> {
         let (shelf, name) = (self.all.shelf.clone(), self.name.clone());
-        let size = shelf::apart(shelf.archive(&name), move || shelf.pack(&name, number)).await?;
+        let file = shelf.archive(&name);
+        let size = shelf::apart(file.clone(), move || shelf.pack(&name, number)).await?;
+        let object = self.all.store.put_archive(&self.name, &file).await?;
         self.commit(None, |record| {
             record.keep_only(|other| other == number);
             record.stand_at(number);
             record.checkpoints.iter_mut().for_each(|only| only.size = size);
-            (record.archived, record.kept) = (true, true);
+            (record.archived, record.kept, record.object) = (true, true, object.clone());
         })
         .await
     }
@@ -269,11 +271,18 @@ impl Held {
             state.record.checkpoints.first().filter(|_| state.record.archived).map(|one| one.number)
         };
         let Some(number) = archived else { return Ok(()) };
-        let (shelf, name) = (self.all.shelf.clone(), self.name.clone());
+        let (shelf, name, object) =
+            (self.all.shelf.clone(), self.name.clone(), self.state().record.object.clone());
+        if let Some(object) = object {
+            shelf
+                .make_folder(&name)
+                .map_err(|error| Refusal::file(&shelf.archive(&name), error))?;
+            self.all.store.get_archive(&object, &shelf.archive(&name)).await?;
+        }
         let size = shelf::apart(shelf.archive(&name), move || shelf.unpack(&name, number)).await?;
         self.commit(None, |record| {
             record.checkpoints.iter_mut().for_each(|only| only.size = size);
-            record.archived = false;
+            (record.archived, record.object) = (false, None);
         })
         .await
     }

@@ -23,17 +23,22 @@ const ARCHIVED: &str = "lazaret-archive-1";
 pub(super) struct Shelf(PathBuf);
 
 impl Shelf {
+    pub(super) fn of(state: &Path) -> Self {
+        Self(state.join("saved"))
+    }
+
     /// Removes what the records do not name, and from the records what is no longer there.
     pub(super) fn open(state: &Path, records: &mut [Record]) -> Result<Self> {
-        let shelf = Self(state.join("saved"));
+        let shelf = Self::of(state);
         let names: std::collections::HashSet<_> =
             records.iter().map(|record| OsStr::new(&record.name)).collect();
         (private_folder(&shelf.0).and_then(|()| sweep(&shelf.0, |name| names.contains(name))))
             .map_err(|error| Refusal::file(&shelf.0, error))?;
         for record in records {
-            let (name, archived) = (record.name.clone(), record.archived);
+            let (name, archived, is_away) =
+                (record.name.clone(), record.archived, record.object.is_some());
             record.keep_only(|number| match archived {
-                true => shelf.archive(&name).exists(),
+                true => is_away || shelf.archive(&name).exists(),
                 false => shelf.checkpoint(&name, number).exists(),
             });
             shelf.tidy(record);
@@ -56,12 +61,16 @@ impl Shelf {
 
     /// Makes way for a new checkpoint.
     pub(super) fn prepare(&self, name: &str, number: u32) -> io::Result<PathBuf> {
-        let (folder, place) = (self.0.join(name), self.checkpoint(name, number));
-        if !folder.exists() {
-            private_folder(&folder)?;
+        let place = self.checkpoint(name, number);
+        self.make_folder(name).and_then(|()| remove(&place)).map(|()| place)
+    }
+
+    pub(super) fn make_folder(&self, name: &str) -> io::Result<()> {
+        if !self.0.join(name).exists() {
+            private_folder(&self.0.join(name))?;
             File::open(&self.0)?.sync_all()?;
         }
-        remove(&place).map(|()| place)
+        Ok(())
     }
 
     /// Removes all of a sandbox's files that its record does not name. What cannot be removed now
@@ -72,7 +81,7 @@ impl Shelf {
             true => name == ARCHIVE,
             false => record.checkpoints.iter().any(|one| name == one.number.to_string().as_str()),
         };
-        let tidied = match record.checkpoints.is_empty() {
+        let tidied = match record.checkpoints.is_empty() || record.object.is_some() {
             true => remove(&folder),
             false => sweep(&folder, is_named),
         };

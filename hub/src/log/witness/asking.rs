@@ -36,7 +36,12 @@ pub(crate) async fn keep_witnessed(catalog: Arc<Catalog>, mut changes: Changes) 
     let mut reported = HashMap::new();
     loop {
         let config = changes.borrow_and_update().clone();
-        let failures = gather(&catalog, &config, false).await;
+        let failures = match !config.log.witnesses.is_empty()
+            && catalog.store.is_foremost().await.unwrap_or(false)
+        {
+            true => gather(&catalog, &config, false).await,
+            false => Vec::new(),
+        };
         for (witness, cause) in failures.iter().filter(|(name, it)| reported.get(name) != Some(it))
         {
             tracing::error!(witness, "the log is not being witnessed: {cause}");

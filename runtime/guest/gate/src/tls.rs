@@ -1,5 +1,4 @@
-//! TLS 1.3 between two Ed25519 keys that each side knows beforehand (RFC 7250). There is no
-//! certificate, name, clock or resumption.
+//! TLS 1.3 between two Ed25519 keys (RFC 7250). There is no certificate, name, clock or resumption.
 
 use std::fmt::Debug;
 use std::io;
@@ -55,7 +54,7 @@ pub fn connector(
         .with_protocol_versions(&[&TLS13])
         .map_err(io::Error::other)?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Pinned(spki(gate), provider)))
+        .with_custom_certificate_verifier(Arc::new(Pinned(Some(spki(gate)), provider)))
         .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(shown(own))));
     config.resumption = Resumption::disabled();
     Ok((Arc::new(config).into(), std::net::IpAddr::from([0; 4]).into()))
@@ -63,11 +62,25 @@ pub fn connector(
 
 /// The gate's side.
 pub fn acceptor(own: Arc<dyn Key>, hub: &PublicKey) -> io::Result<TlsAcceptor> {
+    accepting(own, Some(spki(hub)))
+}
+
+/// Accepts whoever proves some key. [`proven_key`] then says which.
+pub fn acceptor_of_any(own: Arc<dyn Key>) -> io::Result<TlsAcceptor> {
+    accepting(own, None)
+}
+
+/// The client's key, after a handshake with [`acceptor_of_any`].
+pub fn proven_key(connection: &rustls::ServerConnection) -> Option<PublicKey> {
+    connection.peer_certificates()?.first()?.strip_prefix(&PREFIX)?.try_into().ok()
+}
+
+fn accepting(own: Arc<dyn Key>, client: Option<Vec<u8>>) -> io::Result<TlsAcceptor> {
     let provider = Arc::new(aws_lc_rs::default_provider());
     let mut config = ServerConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&TLS13])
         .map_err(io::Error::other)?
-        .with_client_cert_verifier(Arc::new(Pinned(spki(hub), provider)))
+        .with_client_cert_verifier(Arc::new(Pinned(client, provider)))
         .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(shown(own))));
     config.send_tls13_tickets = 0;
     Ok(Arc::new(config).into())
@@ -104,18 +117,19 @@ impl Signer for Own {
     }
 }
 
-/// Checks the peer's signature by the expected key, whichever key the peer shows.
+/// Checks the peer's signature by the expected key, whichever key the peer shows. If none is
+/// expected, by that one.
 #[derive(Debug)]
-struct Pinned(Vec<u8>, Arc<CryptoProvider>);
+struct Pinned(Option<Vec<u8>>, Arc<CryptoProvider>);
 
 type Checked = Result<HandshakeSignatureValid, Error>;
 
 impl Pinned {
-    fn check(&self, message: &[u8], signature: &DigitallySignedStruct) -> Checked {
+    fn check(&self, message: &[u8], shown: &[u8], signature: &DigitallySignedStruct) -> Checked {
         let algorithms = &self.1.signature_verification_algorithms;
         verify_tls13_signature_with_raw_key(
             message,
-            &self.0.as_slice().into(),
+            &self.0.as_deref().unwrap_or(shown).into(),
             signature,
             algorithms,
         )
@@ -137,10 +151,10 @@ macro_rules! pinned {
         fn verify_tls13_signature(
             &self,
             message: &[u8],
-            _: &CertificateDer<'_>,
+            shown: &CertificateDer<'_>,
             signature: &DigitallySignedStruct,
         ) -> Checked {
-            self.check(message, signature)
+            self.check(message, shown, signature)
         }
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -24,11 +24,17 @@ pub struct Opener(mpsc::Sender<oneshot::Sender<Stream>>);
 impl Opener {
     /// Opens a stream and announces what it is for. Going past [`MAX_STREAMS`] ends the channel.
     pub async fn open(&self, purpose: Purpose) -> io::Result<Stream> {
-        let (reply, stream) = oneshot::channel();
-        self.0.send(reply).await.map_err(|_| io::ErrorKind::BrokenPipe)?;
-        let mut stream = stream.await.map_err(|_| io::ErrorKind::BrokenPipe)?;
+        let mut stream = self.open_bare().await?;
         frame::write(&mut stream, &purpose).await?;
         Ok(stream)
+    }
+
+    /// The other side learns of this one from its first byte. Until that side has written too, it
+    /// counts against yamux's bound of 256 unanswered streams.
+    pub async fn open_bare(&self) -> io::Result<Stream> {
+        let (reply, stream) = oneshot::channel();
+        self.0.send(reply).await.map_err(|_| io::ErrorKind::BrokenPipe)?;
+        Ok(stream.await.map_err(|_| io::ErrorKind::BrokenPipe)?)
     }
 }
 
@@ -39,12 +45,23 @@ impl Opener {
 pub fn start(
     channel: impl AsyncRead + AsyncWrite + Unpin,
     mode: Mode,
+    accept: impl FnMut(Stream),
+) -> (Opener, impl Future<Output = ()>) {
+    start_with(MAX_STREAMS, channel, mode, accept)
+}
+
+/// The same, with another bound on its streams.
+pub fn start_with(
+    most: usize,
+    channel: impl AsyncRead + AsyncWrite + Unpin,
+    mode: Mode,
     mut accept: impl FnMut(Stream),
 ) -> (Opener, impl Future<Output = ()>) {
     let mut config = yamux::Config::default();
-    config.set_max_num_streams(MAX_STREAMS);
+    config.set_max_connection_receive_window(None);
+    config.set_max_num_streams(most);
     // With nothing to spare, no window ever grows.
-    config.set_max_connection_receive_window(Some(MAX_STREAMS * yamux::DEFAULT_CREDIT as usize));
+    config.set_max_connection_receive_window(Some(most * yamux::DEFAULT_CREDIT as usize));
     // yamux reads and writes a header apart from its body, which would wake the other side twice.
     let channel = BufStream::with_capacity(4096, 4096, channel).compat();
     let mut connection = yamux::Connection::new(channel, config, mode);

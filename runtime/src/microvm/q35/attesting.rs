@@ -8,27 +8,38 @@ use lazaret_gate::tls::{self, Key};
 use lazaret_gate::{Challenge, Proof, Welcome, did_key};
 use lazaret_guest_protocol::frame;
 use tokio::io::AsyncWriteExt;
-use tokio::net::UnixStream;
 
 use crate::error::Context;
 use crate::microvm::{explain, greeting};
 use crate::outcome::printable;
-use crate::{Attested, ByteStream, Claim, Error, Examiner, Reference};
+use crate::{Attested, ByteStream, Claim, Error, Examiner, Reference, Spec};
 
 /// What every VM of one agent is held to.
-pub(super) struct Guard {
-    pub(super) examiner: Arc<dyn Examiner>,
-    pub(super) reference: Reference,
-    pub(super) simulated: bool,
-    pub(super) gpus: usize,
-    pub(super) ca_certificate: String,
+pub(crate) struct Guard {
+    pub(crate) examiner: Arc<dyn Examiner>,
+    reference: Reference,
+    simulated: bool,
+    gpus: usize,
+    ca_certificate: String,
 }
 
 impl Guard {
+    pub(crate) fn of(spec: &Spec, reference: Reference) -> Result<Self, Error> {
+        let unjudged = || Error::invalid("nobody is to appraise these VMs", "Set an `examiner`.");
+        let tee = spec.confidential.as_ref().ok_or_else(unjudged)?;
+        Ok(Self {
+            examiner: tee.examiner.clone().ok_or_else(unjudged)?,
+            reference,
+            simulated: tee.simulated,
+            gpus: spec.gpus.as_ref().map_or(0, |gpus| gpus.count.into()),
+            ca_certificate: spec.ca_certificate.clone(),
+        })
+    }
+
     /// `key` is the one that the VM's launch named.
-    pub(super) async fn admit(
+    pub(crate) async fn admit(
         &self,
-        mut port: UnixStream,
+        mut port: impl ByteStream + 'static,
         sandbox: &str,
         key: Arc<dyn Key>,
     ) -> Result<(Box<dyn ByteStream>, Arc<Attested>), Error> {

@@ -22,7 +22,7 @@ use lazaret_guest_protocol::{Failure, Resource};
 use lazaret_vfio::Lease;
 
 use self::arguments::{Launch, Layout, Passed, QUOTING};
-use self::attesting::Guard;
+pub(crate) use self::attesting::Guard;
 use self::devices::Devices;
 use self::measured::Measured;
 use super::blueprint::Blueprint;
@@ -31,7 +31,7 @@ use super::{HYPERVISOR_MEMORY, HYPERVISOR_THREADS, PATIENCE, explain, greeting, 
 use crate::contents::{self, Contents};
 use crate::error::Context;
 use crate::site::{Charge, Queue, Site, find_program};
-use crate::tier::{Launched, Launcher, Launching, Machine};
+use crate::tier::{Extras, Launched, Launcher, Launching, Machine};
 use crate::{
     Attested, Built, ByteStream, Confidential, Enforcement, Error, Facts, Spec, Tier, Usage,
 };
@@ -173,21 +173,14 @@ pub(super) fn launcher(site: Arc<Site>, spec: &Spec) -> Result<Arc<dyn Launcher>
     }
 
     let mut patience = PATIENCE + FOR_A_GPU * u32::from(design.layout.gpus);
-    let guard = tee.zip(design.measured.as_ref()).map(|(tee, measured)| {
+    if let Some(tee) = tee {
         let disks = design.blueprint.disks.iter().flat_map(fs::metadata).map(|disk| disk.len());
         let rate = design.layout.io.unwrap_or(VERIFYING).min(VERIFYING);
         patience += Duration::from_secs(disks.sum::<u64>() / rate);
         patience = tee.startup.unwrap_or(patience);
-        let unjudged = || Error::invalid("nobody is to appraise these VMs", "Set an `examiner`.");
-        Ok::<_, Error>(Guard {
-            examiner: tee.examiner.clone().ok_or_else(unjudged)?,
-            reference: measured.reference,
-            simulated: tee.simulated,
-            gpus: design.layout.gpus.into(),
-            ca_certificate: spec.ca_certificate.clone(),
-        })
-    });
-    let guard = guard.transpose()?;
+    }
+    let guarded = design.measured.as_ref().filter(|_| !spec.is_relayed);
+    let guard = guarded.map(|measured| Guard::of(spec, measured.reference)).transpose()?;
     let facts = Facts {
         hypervisor: Some(name.clone()),
         no_boundary: design.layout.emulation.then_some("software emulation"),
@@ -208,12 +201,12 @@ impl Launcher for Agent {
     }
 
     fn launch(self: Arc<Self>, id: &str) -> Launching {
-        self.launch_with(id, None)
+        self.launch_with(id, Extras::default())
     }
 
-    fn launch_with(self: Arc<Self>, id: &str, lease: Option<Lease>) -> Launching {
+    fn launch_with(self: Arc<Self>, id: &str, Extras { lease, hub_key, .. }: Extras) -> Launching {
         let held = Held { lease, cleaner: self.site.reaper.queue().clone() };
-        Box::pin(self.start(id.into(), held))
+        Box::pin(self.start(id.into(), held, hub_key))
     }
 
     fn explain(&self, failure: &Failure) -> Error {
@@ -226,10 +219,15 @@ impl Launcher for Agent {
 }
 
 impl Agent {
-    async fn start(self: Arc<Self>, id: String, held: Held) -> Result<Launched, Error> {
+    async fn start(
+        self: Arc<Self>,
+        id: String,
+        held: Held,
+        relayed: Option<PublicKey>,
+    ) -> Result<Launched, Error> {
         let key = self.guard.as_ref().map(|guard| guard.examiner.key());
         let (hub_key, name) =
-            (key.as_ref().map(|key| key.public()).unwrap_or_default(), id.clone());
+            (key.as_ref().map(|key| key.public()).or(relayed).unwrap_or_default(), id.clone());
         // This runs to its end even if nobody waits, and then its result is dropped and cleans up.
         let spawning = tokio::task::spawn_blocking(move || self.spawn(&name, held, hub_key));
         let (mut vm, port) = spawning.await.trying_to("start a hypervisor")??;
@@ -240,6 +238,10 @@ impl Agent {
             if let Some((guard, key)) = agent.guard.as_ref().zip(key) {
                 let (channel, attested) = guard.admit(port, &id, key).await?;
                 return Ok((channel, Some(attested)));
+            }
+            // The hub that it is relayed to challenges it.
+            if agent.design.measured.is_some() {
+                return Ok((Box::new(port) as Box<dyn ByteStream>, None));
             }
             let greeted = greeting::greet(&mut port, Some(&agent.design.blueprint.inner)).await;
             greeted.trying_to("greet the machine")?.map_err(|failure| explain(&failure))?;
