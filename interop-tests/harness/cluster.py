@@ -1,5 +1,6 @@
 """Replicas and workers, each in a folder of its own."""
 
+import functools
 import json
 import subprocess
 import textwrap
@@ -11,7 +12,7 @@ import httpx
 
 from harness.governed import ask
 from harness.hub import Hub, eventually
-from harness.partner import Caller, Json
+from harness.partner import HTTP, Caller, Json
 from harness.postgres import free_port
 
 PUBLIC_URL = "https://hub.example"
@@ -26,6 +27,9 @@ class Through(Caller):
 
     def request(self, path: str, body: bytes = b"", method: str = "POST", **signing: Any) -> httpx.Request:
         return to(self.replica, super().request(path, body, method, **signing))
+
+    def status(self, path: str) -> int:
+        return HTTP.send(self.request(path, method="GET")).status_code
 
 
 def to(replica: Hub, request: httpx.Request) -> httpx.Request:
@@ -77,7 +81,14 @@ class Cluster:
         self.addresses.append(f"{host}:{free_port()}")
         top = f'behind_proxy = true\npublic_url = "{PUBLIC_URL}"'
         table = f'[cluster]\nlisten = "{self.addresses[-1]}"\n{self.settings}'
-        hub = Hub(self.folder / f"replica{len(self.replicas)}", f"{top}\n{self.config}\n{table}", self.database, host)
+        hub = Hub(
+            self.folder / f"replica{len(self.replicas)}",
+            f"{top}\n{self.config}\n{table}",
+            self.database,
+            host,
+        )
+        hub.port = free_port()
+        hub.configure(hub.config)
         if self.replicas:
             (hub.folder / ".lazaret").mkdir(0o700)
             (hub.folder / ".lazaret/keys").symlink_to(self.replicas[0].folder / ".lazaret/keys")
@@ -96,12 +107,16 @@ class Cluster:
         """A new worker, once every replica that serves has it."""
         worker = self.worker(more).start(self.token())
         for replica in self.replicas:
-            eventually(lambda replica=replica: listed(replica, worker)["offer"])  # type: ignore[misc]
+            eventually(functools.partial(is_connected, replica, worker))
         return worker
 
 
 def listed(hub: Hub, worker: Worker) -> Json:
-    return next(one for one in ask(hub, "worker", "list") if one["name"] == worker.name)
+    return dict(next(one for one in ask(hub, "worker", "list") if one["name"] == worker.name))
+
+
+def is_connected(hub: Hub, worker: Worker) -> bool:
+    return bool((listed(hub, worker)["load"] or {}).get("free"))
 
 
 def ends(process: subprocess.Popen[str] | None) -> int:

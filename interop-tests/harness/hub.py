@@ -58,8 +58,17 @@ def eventually(probe: Callable[[], T]) -> T:
 class Hub:
     """`config` is everything but `database` and `listen`, which is a free port that a restart keeps."""
 
-    def __init__(self, folder: Path, config: str, database: str | None = None, host: str = "127.0.0.1") -> None:
-        self.folder, self.database, self.host, self.port, self.url, self.did = folder, database, host, 0, "", ""
+    def __init__(
+        self, folder: Path, config: str, database: str | None = None, host: str = "127.0.0.1"
+    ) -> None:
+        self.folder, self.database, self.host, self.port, self.url, self.did = (
+            folder,
+            database,
+            host,
+            0,
+            "",
+            "",
+        )
         self.process: subprocess.Popen[str] | None = None
         # What `serve` is run through.
         self.launcher: list[str] = []
@@ -94,8 +103,7 @@ class Hub:
                 command, cwd=self.folder, stdout=subprocess.PIPE, stderr=stderr, text=True
             )
         assert self.process.stdout
-        with self.process.stdout as stdout:
-            line = stdout.readline()
+        line = self.process.stdout.readline()
         assert line, f"it did not start: {self.stderr()}"
         return json.loads(line)
 

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -20,11 +21,25 @@ from harness.installed import CACHE
 PROGRAMS = CACHE / "postgres/bin"
 # It refuses to run as root.
 UNPRIVILEGED = ["unshare", "--map-user=65534", "--map-group=65534"] if os.geteuid() == 0 else []
+# Below those that the kernel gives to connections, and apart from those of other test processes.
+PORTS = (10000 + (os.getpid() * 997 + step) % 22000 for step in itertools.count())
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    while True:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port := next(PORTS))):
+            return port
+
+
+def client(program: str, url: str, *args: str, stdin: str = "", launcher: Sequence[str] = ()) -> str:
+    command = [*launcher, str(PROGRAMS / program), "--dbname", url, *args]
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def psql(url: str, script: str, launcher: Sequence[str] = ()) -> str:
+    return client("psql", url, "-XqAt", "--set=ON_ERROR_STOP=1", stdin=script, launcher=launcher)
 
 
 class Postgres:
@@ -58,7 +73,14 @@ class Postgres:
             if not self.process or self.process.poll() is not None:
                 with self.log.open("a") as log:
                     self.process = subprocess.Popen(command, stdout=log, stderr=log)
-            return self.client("pg_isready", "postgres").returncode == 0
+            probe = [
+                *self.launcher,
+                str(PROGRAMS / "pg_isready"),
+                "--quiet",
+                "--dbname",
+                self.url("postgres"),
+            ]
+            return subprocess.run(probe, check=False).returncode == 0
 
         eventually(is_up)
         return self
@@ -72,24 +94,16 @@ class Postgres:
     def url(self, database: str) -> str:
         return f"postgres://hub@{self.host}:{self.port}/{database}?sslmode=disable"
 
-    def client(self, program: str, database: str, *args: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
-        url = database if "://" in database else self.url(database)
-        command = [*self.launcher, str(PROGRAMS / program), "--dbname", url, *args]
-        return subprocess.run(command, input=stdin, capture_output=True, text=True, check=False)
-
-    def sql(self, database: str, script: str) -> str:
-        """`database` is a name or a URL."""
-        done = self.client("psql", database, "-XqAt", "--set=ON_ERROR_STOP=1", stdin=script)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.strip()
+    def sql(self, script: str, url: str = "") -> str:
+        return psql(url or self.url("postgres"), script, self.launcher)
 
     def new_database(self) -> str:
         name = f"hub_{uuid.uuid4().hex}"
-        self.sql("postgres", f"CREATE DATABASE {name}")
+        self.sql(f"CREATE DATABASE {name}")
         return self.url(name)
 
     def drop(self, url: str) -> None:
-        self.sql("postgres", f"DROP DATABASE {url.rsplit('/')[-1].split('?')[0]} WITH (FORCE)")
+        self.sql(f"DROP DATABASE {url.rsplit('/')[-1].split('?')[0]} WITH (FORCE)")
 
 
 def main() -> int:

@@ -66,9 +66,12 @@ class Owner(Partner):
         payload = usual | {"files": digest(code) if code else None, "manifest": MANIFEST} | claims
         return jwt.encode(payload, (by or self).key.private, "EdDSA", {"typ": typ, "kid": self.key.id})
 
-    def upload(self, code: bytes | None = None, **claims: Any) -> httpx.Response:
+    def parcel(self, code: bytes | None = None, **claims: Any) -> bytes:
         code = layer({"main.sh": SHELL}) if code is None else code
-        return self.post("/submissions", self.statement(code, **claims).encode() + b"\n" + code)
+        return self.statement(code, **claims).encode() + b"\n" + code
+
+    def upload(self, code: bytes | None = None, **claims: Any) -> httpx.Response:
+        return self.post("/submissions", self.parcel(code, **claims))
 
 
 def approve(hub: Hub, version: str, *options: str, name: str = "tool", status: int = 0) -> Done:

@@ -49,7 +49,9 @@ def new_cluster(postgres, tmp_path_factory):
 
         def make(config=AGENTS, settings="", database=True):
             database = postgres.new_database() if database is True else database
-            return stack.enter_context(Cluster(tmp_path_factory.mktemp("cluster"), config, database, settings))
+            return stack.enter_context(
+                Cluster(tmp_path_factory.mktemp("cluster"), config, database, settings)
+            )
 
         yield make
 

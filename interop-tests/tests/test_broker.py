@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from harness.partner import Caller, output, state
+from harness.stored import holds
 from harness.upstream import Upstream, certificates
 
 SECRET = "sk-live-4f9a1c77e0b2"
@@ -103,7 +104,7 @@ def test_the_secret_is_nowhere_in_clear(hub):
     inside = output(Caller(hub.url).send("shell", "env; cat /proc/*/environ /proc/*/cmdline | tr '\\0' ' '"))
     assert "TOKEN=" in inside and SECRET not in inside
     files = [path for path in hub.folder.rglob("*") if path.is_file()]
-    assert any(path.name == "lazaret.db" for path in files)
+    assert holds(hub, "TOKEN=") and not holds(hub, SECRET)
     assert not [path for path in files if SECRET.encode() in path.read_bytes()]
 
 

@@ -144,6 +144,7 @@ def test_usage_is_reported_for_each_action_and_each_partner(governed):
         ('budget.cost = ["1/h", "2/60m"]', "the same period"),
     ],
 )
+@pytest.mark.own_store
 def test_a_wrong_budget_is_refused_with_its_line(new_hub, written, cause):
     said = new_hub(shell("a", written, "")).cli("run", "a", "x", status=2).stderr
     assert cause in said and "line 8" in said

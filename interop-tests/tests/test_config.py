@@ -96,6 +96,7 @@ def test_tls(new_hub, tmp_path):
 
 
 @pytest.mark.parametrize("kept", ["", "/lazaret"])
+@pytest.mark.own_store
 def test_behind_a_proxy_the_public_url_counts(new_hub, kept):
     hub = new_hub(f'behind_proxy = true\npublic_url = "https://hub.example/lazaret/"\n{AGENT}').start()
     alice, inside = hub.admit("a"), f"http://127.0.0.1:{hub.port}{kept}"

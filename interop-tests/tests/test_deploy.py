@@ -26,6 +26,7 @@ from harness.deploying import (
 from harness.hub import BINARY, CHECKOUT, eventually, lazaret
 from harness.postgres import PROGRAMS, Postgres
 
+pytestmark = pytest.mark.own_store
 UNITS = DEPLOY / "systemd"
 VERSION = tomllib.loads((CHECKOUT / "Cargo.toml").read_text())["workspace"]["package"]["version"]
 SHELL = '[agents.shell]\ndescription = "Runs the message as a script."\ncommand = ["sh"]\n'

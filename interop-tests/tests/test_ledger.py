@@ -170,6 +170,7 @@ def test_an_undo_that_fails_stops_the_rest_and_says_why(governed):
         ('{ rule = "POST https://h/a", undo = "DELETE https://h/{id}" }', "placeholders are"),
     ],
 )
+@pytest.mark.own_store
 def test_a_wrong_entry_is_refused_with_its_line(new_hub, entry, cause):
     said = new_hub(shell("a", egress=entry)).cli("run", "a", "x", status=2).stderr
     assert cause in said and "line 7" in said

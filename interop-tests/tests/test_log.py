@@ -1,15 +1,14 @@
 """What the log records, and what verifying it catches."""
 
 import base64
-import contextlib
 import hashlib
 import json
-import sqlite3
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from harness.partner import Caller, envelope, message
+from harness.stored import sql
 
 
 def sha256(*parts):
@@ -92,16 +91,13 @@ def test_verify_fails_under_another_hubs_key(hub, new_hub):
 
 
 def test_an_edit_of_the_database_is_never_signed(new_hub):
-    def execute(statement):
-        with contextlib.closing(sqlite3.connect(hub.folder / ".lazaret/lazaret.db")) as db, db:
-            db.execute(statement)
-
     hub = new_hub()
     hub.cli("run", "echo", "hi")
-    execute("UPDATE log_entries SET text = replace(text, 'COMPLETED', 'FAILED')")
+    sql(hub, "UPDATE log_entries SET text = replace(text, 'COMPLETED', 'FAILED')")
     with pytest.raises(AssertionError, match="root_mismatch"):
         hub.log()
-    execute("UPDATE log_head SET edge = zeroblob(length(edge))")
+    other = "substr(edge, 2) || substr(edge, 1, 1)" if hub.database else "zeroblob(length(edge))"
+    sql(hub, f"UPDATE log_head SET edge = {other}")
     assert "log_damaged" in hub.cli("log", "export", status=1).stderr
 
 

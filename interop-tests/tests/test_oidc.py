@@ -324,6 +324,7 @@ def test_a_providers_name_must_be_plain(complaint):
     assert "letters" in complaint(OIDC + WHO, name='"a b"')
 
 
+@pytest.mark.own_store
 def test_client_certificates_need_the_hub_to_end_tls_itself(complaint):
     assert "add `tls`" in complaint(CA + WHO, "")
     proxied = f'{TLS}\nbehind_proxy = true\npublic_url = "https://hub.invalid"'

@@ -50,7 +50,7 @@ def test_the_default_profile_limits_a_sandbox_and_an_edit_of_it_counts(new_hub):
 
 
 @pytest.mark.parametrize(
-    ("table", "grant", "needs"),
+    ("table", "grant", "right"),
     [
         (AGENT, 'egress = ["GET http://127.0.0.1:9/"]', "network.client"),
         (SERVER + AGENT, 'tools = ["s.*"]', "network.client"),
@@ -62,11 +62,11 @@ def test_the_default_profile_limits_a_sandbox_and_an_edit_of_it_counts(new_hub):
         (SERVER, 'egress = ["GET http://127.0.0.1:9/"]', "network.client"),
     ],
 )
-def test_a_grant_outside_the_manifest_is_refused(new_hub, table, grant, needs):
+def test_a_grant_outside_the_manifest_is_refused(new_hub, table, grant, right):
     hub = new_hub(f'{table}manifest = "m.json"\n{grant}')
     hub.write("m.json", manifest("filesystem.write"))
     said = refused(hub)
-    assert f"declare `mcp.ac.{needs}`" in said and f"| {grant}" in said
+    assert f"declare `mcp.ac.{right}`" in said and f"| {grant}" in said
 
 
 def test_a_model_needs_only_the_network(new_hub):

@@ -1,8 +1,6 @@
 """Push notifications: delivery, signatures, retries and the address guard."""
 
-import contextlib
 import json
-import sqlite3
 
 import base58
 import httpx
@@ -13,6 +11,7 @@ from http_message_signatures import HTTPMessageVerifier, HTTPSignatureKeyResolve
 
 from harness.hub import TRIAL, eventually
 from harness.partner import HTTP, Caller, message, refusal, state
+from harness.stored import sql
 from harness.upstream import Upstream
 
 SHELL = '[agents.shell]\ndescription = "Shell."\ncommand = ["sh"]\npublic = true\n'
@@ -177,5 +176,4 @@ def test_setting_a_webhook_again_queues_nothing_more(hub, alice, receiver):
     receiver.status, id = 503, alice.send("shell", "true")["id"]
     for name in ["same"] * 5 + ["last"]:
         alice.result("shell", "CreateTaskPushNotificationConfig", taskId=id, id=name, url=receiver.url)
-    with contextlib.closing(sqlite3.connect(hub.folder / ".lazaret/lazaret.db")) as db:
-        assert db.execute("SELECT count(*) FROM outbox").fetchone() == (2,)
+    assert sql(hub, "SELECT count(*) FROM outbox") == "2"

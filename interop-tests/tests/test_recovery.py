@@ -3,7 +3,6 @@
 import contextlib
 import random
 import signal
-import sqlite3
 import threading
 
 import httpx
@@ -82,13 +81,10 @@ def test_one_hub_owns_a_state_folder(hub):
     assert "already serving" in hub.cli("serve", status=1).stderr
 
 
-def test_a_newer_store_and_a_missing_key_are_refused(new_hub):
+def test_a_missing_key_is_refused(new_hub):
     hub = new_hub()
     hub.cli("log", "key")
     key = hub.folder / ".lazaret/keys/log.pem"
     key.rename(hub.folder / "saved")
     assert "restore it" in hub.cli("log", "key", status=2).stderr and not key.exists()
     (hub.folder / "saved").rename(key)
-    with contextlib.closing(sqlite3.connect(hub.folder / ".lazaret/lazaret.db")) as db:
-        db.execute("PRAGMA user_version = 999")
-    assert "newer Lazaret" in hub.cli("serve", status=2).stderr

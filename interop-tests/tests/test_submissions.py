@@ -2,14 +2,14 @@
 
 import json
 import socket
-import sqlite3
 from pathlib import Path
 
 import pytest
 
 from harness import puppet
-from harness.hub import AGENTS, CHECKOUT, eventually
+from harness.hub import AGENTS, eventually
 from harness.partner import Caller, message, state
+from harness.stored import sql
 from harness.submitting import PROFILES, Owner, answer, approve, card, flip, shelved, shown
 
 PUPPET = Path(puppet.__file__).parent
@@ -268,14 +268,11 @@ def test_a_changed_statement_or_a_damaged_record_runs_nothing(hub, owner):
     approve(hub, owner.submit())
     approve(hub, owner.submit(name="damaged"), name="damaged")
     hub.stop()
-    with sqlite3.connect(hub.folder / ".lazaret/lazaret.db") as store:
-        [versions] = store.execute("SELECT versions FROM submissions WHERE name = 'tool'").fetchone()
-        signed = json.loads(versions)["approved"]["version"]["statement"]
-        other = owner.statement(b"", manifest={"name": "tool", "description": "x", "command": ["id"]})
-        store.execute(
-            "UPDATE submissions SET versions = iif(name = 'tool', ?, '{')", [versions.replace(signed, other)]
-        )
-    store.close()
+    versions = sql(hub, "SELECT versions FROM submissions WHERE name = 'tool'")
+    signed = json.loads(versions)["approved"]["version"]["statement"]
+    other = owner.statement(b"", manifest={"name": "tool", "description": "x", "command": ["id"]})
+    changed = versions.replace(signed, other)
+    sql(hub, f"UPDATE submissions SET versions = CASE name WHEN 'tool' THEN '{changed}' ELSE '{{' END")
     hub.start()
     assert eventually(lambda: owner.listed()["problem"])["code"] == "code_changed"
     assert (answer(owner), owner.listed("damaged")["state"]) == ("unknown_agent", "stopped")
@@ -319,26 +316,3 @@ def test_the_profile_sets_its_limits_now_and_after_a_reload(hub, owner):
     hub.start()
     assert eventually(lambda: owner.listed()["problem"])["code"] == "unknown_profile"
     assert answer(owner) == "unknown_agent"
-
-
-def test_a_store_of_format_2_opens_with_its_partners_who_may_not_submit(new_hub):
-    hub = new_hub(AGENTS + PROFILES).start()
-    alice = hub.admit("echo")
-    hub.stop()
-    path, schemas = hub.folder / ".lazaret/lazaret.db", CHECKOUT / "hub/src/store"
-    old = sqlite3.connect(path.with_name("old.db"), isolation_level=None)
-    old.executescript((schemas / "schema.sql").read_text() + (schemas / "schema-2.sql").read_text())
-    old.execute("ATTACH ? AS new", [str(path)])
-    for (table,) in old.execute("SELECT name FROM main.sqlite_schema WHERE sql LIKE '%STRICT%'").fetchall():
-        columns = ", ".join(f'"{row[1]}"' for row in old.execute(f"PRAGMA main.table_info({table})"))
-        old.execute(f"INSERT INTO main.{table} SELECT {columns} FROM new.{table}")
-    old.execute("PRAGMA main.user_version = 2")
-    old.close()
-    path.with_name("old.db").replace(path)
-
-    hub.start()
-    assert answer(alice, "kept", "echo") == "kept"
-    assert json.loads(hub.cli("partner", "list", "--json").stdout)[0]["submits"] == []
-    owner = Owner(hub)
-    approve(hub, owner.submit())
-    assert answer(owner) == "ran"

@@ -1,7 +1,6 @@
 """What a submitted agent can reach, and what its owner can read."""
 
 import json
-import sqlite3
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ from harness.images import BUSYBOX, Layout
 from harness.interpreter import interpreter
 from harness.partner import Partner, refusal, state
 from harness.registry import BASIC, PASSWORD, USER, Mirror
+from harness.stored import sql
 from harness.submitting import PROFILES, Owner, answer, approve, card, flip, shelved, shown
 
 LABELS = {"urn:lazaret:labels:v1": ["private"]}
@@ -308,9 +308,7 @@ def test_a_servers_output_is_kept_until_its_sandbox_has_a_label_on_disk(start):
     assert owner.logs() == "a call came\n"
     # As after a restart, when only the store knows that a restored sandbox has labelled data.
     [sandbox] = json.loads(hub.cli("sandbox", "list", "--json").stdout)
-    with sqlite3.connect(hub.folder / ".lazaret/lazaret.db") as store:
-        store.execute("INSERT INTO labels VALUES ('sandbox', ?, 'private')", [sandbox["name"]])
-    store.close()
+    sql(hub, f"INSERT INTO labels VALUES ('sandbox', '{sandbox['name']}', 'private')")
     call()
     assert owner.logs() == "a call came\n"
 

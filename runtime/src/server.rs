@@ -289,7 +289,8 @@ async fn save(
     let (written, going_on) = match machine.memory().filter(|_| exported.is_ok()) {
         Some(memory) => {
             session.hang_up();
-            let written = memory.save(folder, false).await;
+            let written = timeout(patience + limits.timeout, memory.save(folder, false));
+            let written = written.await.unwrap_or_else(|_| Err(late()));
             let reconnecting = async {
                 session.go_on(memory.reconnect().await?);
                 session.control().await.map(Some)

@@ -147,7 +147,9 @@ impl Template {
         };
         self.patiently(session.order(Purpose::Freeze)).await?;
         session.hang_up();
-        memory.save(folder, true).await.map(|()| true)
+        let saving =
+            timeout(self.terms.patience + self.terms.limits.timeout, memory.save(folder, true));
+        saving.await.map_err(|_| Error::Launch("its snapshot took too long".into()))?.map(|()| true)
     }
 
     pub(crate) fn saves_memory(&self) -> bool {
@@ -257,7 +259,7 @@ impl Template {
         let control = self.patiently(session.control()).await?;
         let mut facts = Facts { id, ..self.launcher.facts() };
         session.machine.describe(&mut facts);
-        session.machine.refresh().await?;
+        self.patiently(session.machine.refresh()).await?;
         let machine = Arc::downgrade(&session.machine);
         let inside = match lasting {
             true => Inside::Server(Server::start(session, control)),

@@ -34,13 +34,13 @@ impl Budget {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn take(&self, known: bool) -> bool {
+    fn take(&self, known: bool, can_store: bool) -> bool {
         let mut window = self.window();
         if window.start.elapsed() >= Duration::from_secs(1) {
             *window = Window { start: Instant::now(), strangers: 0, known: 0, ..*window };
         }
         let used = if known { &mut window.known } else { &mut window.strangers };
-        let room = *used < PER_SECOND;
+        let room = can_store && *used < PER_SECOND;
         *used += u32::from(room);
         window.skipped += u64::from(!room);
         room
@@ -57,7 +57,7 @@ impl Admission {
         let mut known = None;
         let outcome = check(&mut known).await;
         if let Err(refusal) = &outcome
-            && self.refusals.take(known.is_some())
+            && self.refusals.take(known.is_some(), self.store.is_current())
         {
             let agent = agent.map(|agent| agent.name.as_str());
             let event = Event::Refusal { code: &refusal.code, agent, caller: known.as_ref() };
@@ -84,10 +84,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_flood_of_strangers_is_counted_and_hides_no_partner() {
         let budget = Budget::new();
-        assert_eq!((0..200).filter(|_| budget.take(false)).count(), PER_SECOND as usize);
-        assert!(budget.take(true));
+        assert_eq!((0..200).filter(|_| budget.take(false, true)).count(), PER_SECOND as usize);
+        assert!(budget.take(true, true));
         tokio::time::advance(Duration::from_secs(1)).await;
-        assert!(budget.take(false));
+        assert!(budget.take(false, true));
         assert_eq!(budget.window().skipped, 150);
     }
 }

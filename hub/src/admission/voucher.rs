@@ -19,6 +19,8 @@ use crate::refusal::{Kind, Result};
 pub(crate) struct Voucher {
     agent: String,
     pass: Pass,
+    /// Those that its credential and its token both name.
+    agents: Vec<String>,
     /// When its credential or token runs out.
     expires: Option<DateTime<Utc>>,
     attested: Option<Attested>,
@@ -34,6 +36,7 @@ impl Admitted {
         Voucher {
             agent: self.agent().name.clone(),
             pass: self.pass(),
+            agents: self.who().map(|who| who.terms.agents.clone()).unwrap_or_default(),
             expires: self.who().map(|who| who.terms.expires),
             attested: self.attested().cloned(),
             behalf: self.behalf().cloned().map(Arc::new),
@@ -49,7 +52,7 @@ impl Admission {
         site: &Site,
         voucher: Voucher,
     ) -> Result<Admitted> {
-        let Voucher { agent, pass, expires, attested, behalf, kept, signed_head } = voucher;
+        let Voucher { agent, pass, agents, expires, attested, behalf, kept, signed_head } = voucher;
         let (agent, mut changes) = (site.agent(&agent)?.clone(), self.changes());
         changes.mark_changed();
         self.store.current().await?;
@@ -57,7 +60,7 @@ impl Admission {
             None => Admitted::anonymous(agent, changes),
             Some((basis, expires)) => {
                 let mut terms = self.standing(&basis)?;
-                terms.agents.retain(|_| pass.granted);
+                terms.agents.retain(|name| agents.contains(name));
                 terms.expires = terms.expires.min(expires);
                 let grant = Arc::new(Grant { basis, agents: None, expires, keeping: kept.into() });
                 let who = Identified { signed_head, ..Identified::of(grant, terms) };

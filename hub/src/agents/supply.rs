@@ -25,7 +25,7 @@ impl Supply {
     /// With `size` sandboxes kept ready, on each worker if there are any.
     pub(crate) async fn new(hub: &Hub, spec: Spec, size: usize) -> Result<Self> {
         let runtime = hub.runtime().await?;
-        Ok(match hub.cluster.settings.workers {
+        Ok(match hub.cluster.has_workers() {
             true => Self::Workers(Spread::new(&hub.cluster.fleet, &runtime, spec, size).await?),
             false => Self::Here(runtime.pool(spec, size).await?),
         })

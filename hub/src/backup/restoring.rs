@@ -119,8 +119,10 @@ pub(crate) async fn restore(
     let (origin, restoration) =
         (head.origin.clone(), Restoration { time, head, entry: event.entry()? });
 
-    for name in FOLDERS {
+    for name in FOLDERS.into_iter().filter(|name| unpacked.join(name).exists()) {
+        let aside = format!("{name}-before-restore-{}", time.timestamp());
         let _ = fs::remove_dir(folder.path().join(name));
+        rename(&folder.path().join(name), &folder.path().join(aside))?;
         rename(&unpacked.join(name), &folder.path().join(name))?;
     }
     let (target, replica) = match location.is_shared() {
@@ -129,6 +131,10 @@ pub(crate) async fn restore(
     };
     store::copy((source, Objects::default()), (target, objects), replica, Some(restoration))
         .await?;
+    // SQLite would play what a deleted store has left behind over the new one.
+    for name in ["lazaret.db-wal", "lazaret.db-shm"].iter().filter(|_| !location.is_shared()) {
+        rename(&folder.path().join(name), &draft.path().join(name))?;
+    }
     rename(&draft.path().join(DATABASE), &folder.database())?;
     tokio::time::sleep((time - Utc::now()).to_std().unwrap_or_default()).await;
     Ok((manifest, last, origin))

@@ -77,6 +77,11 @@ impl Cluster {
         }))
     }
 
+    /// Whether sandboxes run on workers, and none here.
+    pub(crate) fn has_workers(&self) -> bool {
+        self.settings.workers
+    }
+
     /// Gives up the replicas whose leases have run out. After an outage of the database all have, so
     /// each is first given as long to renew as this one has had.
     pub(crate) async fn remove_lapsed(&self) -> Result<()> {

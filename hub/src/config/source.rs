@@ -83,7 +83,11 @@ impl Source {
                 let (number, line) = (index + 1, self.text.lines().nth(index).unwrap_or_default());
                 // A database's URL may hold its password.
                 let line =
-                    if line.contains("postgres") && line.contains('@') { "…" } else { line };
+                    if line.contains("://") && (line.contains('@') || line.contains("password=")) {
+                        "…"
+                    } else {
+                        line
+                    };
                 format!("{path}, line {number}: {message}\n  {number} | {line}")
             }
             None => format!("{path}: {message}"),

@@ -22,8 +22,12 @@ pub(super) fn name(
     let files = folder.map(|folder| files(config, &folder)).transpose()?;
     let secrets: Vec<_> =
         setup.secrets.iter().map(|(name, bound)| (name, bound.secret())).collect();
-    let recipe =
+    let mut recipe =
         json!([1, base, setup.command, agent.env, setup.env, setup.egress, secrets, files]);
+    // What a VM is measured with must not have been made where a host could change it.
+    if agent.tier == lazaret_runtime::Tier::Confidential {
+        recipe = json!([recipe, "confidential", config.confidential().map(|tee| tee.simulated)]);
+    }
     Ok(format!("setup {}", Digest::of(recipe.to_string().as_bytes())))
 }
 

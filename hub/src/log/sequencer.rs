@@ -116,6 +116,7 @@ fn resume(head: &Head, keys: &[VerifierKey]) -> Option<(Tree, bool)> {
 pub(super) fn damaged() -> Refusal {
     Kind::Failed.refuse(
         "log_damaged",
-        "the stored log does not match its last signed checkpoint; restore the state folder",
+        "the stored log does not match its last signed checkpoint; unless `keys/` is behind another \
+         replica's, restore a backup",
     )
 }

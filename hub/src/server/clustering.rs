@@ -54,7 +54,7 @@ pub(super) async fn take_part(hub: Arc<Hub>, reloader: Arc<Reloader>) {
         }
     };
     let make_way = async {
-        while hub.cluster.settings.workers {
+        while hub.cluster.has_workers() {
             for (worker, is_draining) in hub.cluster.fleet.crowded() {
                 hub.residents.vacate(&worker, is_draining);
             }

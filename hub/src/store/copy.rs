@@ -4,7 +4,7 @@
 use chrono::{DateTime, Utc};
 use lazaret_provenance::{Entry, Hash};
 
-use super::objects::Objects;
+use super::objects::{self, Objects};
 use super::sql::{Db, Location, Value, query};
 use super::writer::LOCK;
 use super::{Head, log};
@@ -164,6 +164,10 @@ impl Copying {
         let (Some(Value::Text(body)), Some(object)) = (body, object) else { return Ok(()) };
         if let Value::Text(name) = std::mem::replace(object, Value::Null) {
             *body = self.from.1.get(&name).await?;
+            // After a move within one bucket, erasure would not reach the old object.
+            if self.to.0.is_shared() && self.to.1.takes(body) {
+                self.to.0.run(objects::discard(&name, "", false)).await?;
+            }
         }
         if is_artifact && self.to.1.takes(body) {
             let name = Objects::name("artifacts", &Hash::of(&[body.as_bytes()]).0);
@@ -231,6 +235,12 @@ impl Copying {
             log::append(target, entries).await?;
         }
         target.script("COMMIT").await?;
+        // Only the main file is taken away.
+        if !target.is_shared()
+            && target.first(query("PRAGMA wal_checkpoint(TRUNCATE)", ())).await? != Some(false)
+        {
+            return Err(Refusal::internal("the copy is still in use"));
+        }
         Ok(head)
     }
 }

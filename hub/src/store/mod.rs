@@ -76,7 +76,7 @@ pub(crate) struct Store {
     writer: Writer,
     /// On PostgreSQL these also run the few writes that need no order and no fence.
     readers: Pool,
-    objects: Objects,
+    objects: Arc<Objects>,
     member: Arc<replicas::Membership>,
     /// Woken when this hub has added to the outbox.
     queued: Arc<Notify>,
@@ -104,7 +104,7 @@ impl Store {
             location: location.clone(),
             writer,
             readers,
-            objects,
+            objects: objects.into(),
             member,
             spending,
             restored: restored.flatten(),
@@ -121,7 +121,7 @@ impl Store {
 
     /// For [`copy`].
     pub(crate) fn contents(&self) -> (Location, Objects) {
-        (self.location.clone(), self.objects.clone())
+        (self.location.clone(), Objects::clone(&self.objects))
     }
 
     /// When it was last restored from a backup.

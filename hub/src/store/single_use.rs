@@ -90,6 +90,7 @@ impl Store {
             );
             return Err(Kind::Unauthenticated.refuse("signature_replayed", message));
         }
+        self.current().await?;
         let (reply, fresh) = oneshot::channel();
         self.spending.waiting.lock().unwrap_or_else(PoisonError::into_inner).push((all, reply));
         self.spending.arrived.notify_one();

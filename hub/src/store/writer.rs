@@ -241,7 +241,7 @@ impl Queue {
         let (mut replies, mut entries, mut operations) = (Vec::<Reply>::new(), Vec::new(), 0);
         while replies.len() < LARGEST_GROUP
             && operations < MOST_OPERATIONS_SHARED
-            && (is_locked || !self.is_contended())
+            && (is_locked || (!self.is_contended() && self.next.is_some()))
             && let Some(job) = self.take()
         {
             let work = match job {

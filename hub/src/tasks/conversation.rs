@@ -283,6 +283,7 @@ impl Conversation<'_> {
         follow_up: FollowUp,
     ) -> Result<Option<Exchange>, Ending> {
         let FollowUp { turn, arrival, entry, answer } = follow_up;
+        let claimed = arrival.identity.as_ref().map(|(id, _)| (arrival.scope.clone(), id.clone()));
         let (state, held) = self
             .progress
             .feed
@@ -295,12 +296,21 @@ impl Conversation<'_> {
         } else {
             self.progress.receive(turn.message.clone(), arrival, entry).await
         };
+        let doubt = received.as_ref().err().filter(|it| it.code == "store_unavailable").cloned();
         let (before, subscribed) = match received {
             Ok(before) => (Some(before), Ok(self.progress.feed.subscribe(Clone::clone))),
             Err(refusal) => (None, Err(refusal)),
         };
         // A sender that has hung up changes nothing.
         let _ = answer.send(subscribed);
+        // A commit whose answer was lost has taken the message's id, so no retry would deliver it.
+        while let Some((refusal, (scope, id))) = doubt.as_ref().zip(claimed.as_ref()) {
+            match self.progress.store.first_use(scope, id).await {
+                Ok(Some(_)) => return Err(refusal.clone().into()),
+                Ok(None) => break,
+                Err(_) => tokio::time::sleep(std::time::Duration::from_secs(1)).await,
+            }
+        }
         let Some(before) = before else { return Ok(None) };
         self.let_out(&turn).await?;
         let running = match self.turn(line).await {

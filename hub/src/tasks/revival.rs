@@ -107,11 +107,9 @@ impl Tasks {
                 _ => failing.push(self.interrupt(task)),
             }
         }
-        stream::iter(failing)
-            .buffer_unordered(FAILED_AT_ONCE)
-            .try_collect()
-            .await
-            .map(|()| portable)
+        let failed = stream::iter(failing).buffer_unordered(FAILED_AT_ONCE).try_collect().await;
+        // A replica comes back to them as it does to others' tasks.
+        if self.store.is_shared() { Ok(portable) } else { failed.map(|()| portable) }
     }
 
     /// Takes up the tasks of replicas that are gone, and any of its own whose first commit seemed to fail.
@@ -174,7 +172,11 @@ impl Tasks {
     ) -> Result<()> {
         for task in self.stranded().await?.into_iter().take_while(|_| !self.draining.is_cancelled())
         {
-            let progress = self.progress(&task).await?;
+            let progress = match self.progress(&task).await {
+                // Its object may be out of reach, which must not hold up the rest. It is tried again.
+                Err(_) if self.store.is_shared() => continue,
+                progress => progress?,
+            };
             let Some((waiting, agent)) = Waiting::of(&task).zip(site.agent(&task.scope.agent).ok())
             else {
                 self.interrupt(&task).await?;

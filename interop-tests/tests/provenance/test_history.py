@@ -110,6 +110,7 @@ def test_export_and_verify_show_their_progress_on_a_terminal(hub):
         hub.write("shown", done.stdout.decode())
 
 
+@pytest.mark.own_store
 def test_a_new_log_under_the_old_keys_is_not_taken_for_the_old(new_hub, hub):
     other = new_hub().start()
     kept = other.write("kept", other.cli("log", "checkpoint").stdout)
@@ -212,6 +213,7 @@ def test_a_witness_never_cosigns_two_histories(pair):
     assert report["checkpoints"][1] == fork
 
 
+@pytest.mark.own_store
 def test_a_hub_that_is_put_back_to_an_earlier_state_is_told_so(pair):
     hub, _ = pair
     state, backup = hub.folder / ".lazaret", hub.folder / "backup"

@@ -7,12 +7,11 @@ from harness.delegating import PROVENANCE, delegator, receipt, through, verify
 from harness.governed import ask, ended, shell
 from harness.hub import AGENTS, eventually
 from harness.partner import message, output, state
+from harness.stored import holds
 
 
 def on_disk(hub, *texts):
-    """Those of the texts that any file of the hub's state holds."""
-    files = [path.read_bytes() for path in (hub.folder / ".lazaret").rglob("*") if path.is_file()]
-    return [text for text in texts if any(text.encode() in content for content in files)]
+    return [text for text in texts if holds(hub, text)]
 
 
 def still_verifies(hub, kept):

@@ -48,12 +48,13 @@ impl Remote {
         let design = agent.design(image_id, files_id).into();
         let mut stream = wire::ask(&*line, &Ask::Load { id: id.clone(), design }).await?;
         let loaded: Loaded = wire::answer(&*line, &mut stream).await?;
+        let (enforcement, landlock) = loaded.confinement(agent.guard.is_some());
         let facts = Facts {
             hypervisor: loaded.hypervisor.as_deref().map(tamed),
             no_boundary: (!loaded.is_boundary)
                 .then_some("software emulation, or no seccomp filter"),
             worker: Some(line.worker().into()),
-            ..agent.code.facts(spec, loaded.enforcement, loaded.landlock)
+            ..agent.code.facts(spec, enforcement, landlock)
         };
         if loaded.code_digest != facts.code_digest {
             let advice =

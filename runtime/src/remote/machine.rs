@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use lazaret_guest_protocol::{Resource, frame};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -13,6 +14,10 @@ use super::wire::{self, Ask, Reading, Stream};
 use super::{Line, tree};
 use crate::tier::{Launcher, Machine, Memory, Pending};
 use crate::{Attested, ByteStream, Error, Facts, Usage, saved};
+
+/// With these, no worker can report more processor time than a machine can have used.
+const MOST_CORES: u32 = 1024;
+const HEAD_START: Duration = Duration::from_secs(1);
 
 /// What a saved machine may take beyond twice its agent's memory.
 const SLACK: u64 = 1 << 30;
@@ -44,11 +49,14 @@ impl Distant {
     ) -> Self {
         let (report, reading) = watch::channel(Reading::default());
         let (asks, mut asked) = mpsc::channel::<oneshot::Sender<()>>(1);
+        let since = Instant::now();
         let reader = tokio::spawn(async move {
             while let Some(done) = asked.recv().await
                 && frame::write(&mut control, &()).await.is_ok()
-                && let Ok(reading) = frame::read(&mut control).await
+                && let Ok(mut reading) = frame::read::<Reading>(&mut control).await
             {
+                reading.usage.cpu =
+                    reading.usage.cpu.min((since.elapsed() + HEAD_START) * MOST_CORES);
                 report.send_replace(reading);
                 let _ = done.send(());
             }

@@ -1,15 +1,18 @@
 //! Carries a folder over a stream, as a tar archive. A tree arrives with the same modes, times and
 //! hard links, so that both ends make the same disk of it, and so the same measurement.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::fs::{self, Permissions};
 use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::mem::ManuallyDrop;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 use tar::{Archive, Builder, EntryType, Header};
-use tokio_util::io::SyncIoBridge;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_util::sync::CancellationToken;
 
 use super::Line;
 use super::wire::{self, Ask, Kind, Stream};
@@ -23,6 +26,48 @@ const MOST_MEMORY_FILES: usize = 16;
 pub(super) struct Sent {
     pub(super) id: String,
     _held: std::sync::Mutex<Stream>,
+}
+
+/// A stream for a blocking thread, which is let go once nobody waits for it.
+struct Bridge(Stream, CancellationToken);
+
+/// Reads no more than a cell allows, since `tar` holds a long name or a sparse file's map in memory.
+struct Rationed<'a>(&'a mut dyn Read, &'a Cell<u64>);
+
+fn wait<T>(given_up: &CancellationToken, io: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    let done = tokio::runtime::Handle::current().block_on(given_up.run_until_cancelled(io));
+    done.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()))
+}
+
+impl Read for Bridge {
+    fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
+        match wait(&self.1, self.0.read(to))? {
+            // `tar` would take an archive that stops between two entries for a whole one.
+            0 if !to.is_empty() => Err(io::ErrorKind::UnexpectedEof.into()),
+            count => Ok(count),
+        }
+    }
+}
+
+impl Write for Bridge {
+    fn write(&mut self, from: &[u8]) -> io::Result<usize> {
+        wait(&self.1, self.0.write(from))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        wait(&self.1, self.0.flush())
+    }
+}
+
+impl Read for Rationed<'_> {
+    fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
+        if self.1.get() == 0 {
+            return Err(io::Error::other("their headers are too long"));
+        }
+        let count = (&mut *self.0).take(self.1.get()).read(to)?;
+        self.1.set(self.1.get() - count as u64);
+        Ok(count)
+    }
 }
 
 /// Gives a worker a folder, less the entries at its top that are `left_out`.
@@ -49,10 +94,11 @@ pub(super) async fn write(
     folder: PathBuf,
     left_out: &'static [&str],
 ) -> Result<Stream, Error> {
-    let mut bridge = SyncIoBridge::new(stream);
+    let mut bridge = Bridge(stream, CancellationToken::new());
+    let _given_up = bridge.1.clone().drop_guard();
     let write = move || {
         pack(BufWriter::with_capacity(BUFFER, &mut bridge), &folder, left_out)?;
-        Ok(bridge.into_inner())
+        Ok(bridge.0)
     };
     blocking("send files", write).await
 }
@@ -62,17 +108,20 @@ pub(super) async fn read(
     stream: Stream,
     unpack: impl FnOnce(&mut dyn Read) -> io::Result<()> + Send + 'static,
 ) -> Result<(Stream, Result<(), Error>), Error> {
-    let mut bridge = SyncIoBridge::new(stream);
+    let mut bridge = Bridge(stream, CancellationToken::new());
+    let _given_up = bridge.1.clone().drop_guard();
     let read = move || {
         let read = unpack(&mut BufReader::with_capacity(BUFFER, &mut bridge));
         let read = read.map_err(|error| Error::Io { action: "receive files".into(), error });
-        Ok((bridge.into_inner(), read))
+        Ok((bridge.0, read))
     };
     blocking("receive files", read).await
 }
 
-fn pack(to: impl Write, root: &Path, left_out: &[&str]) -> io::Result<()> {
-    let (mut tar, mut linked) = (Builder::new(to), HashMap::<_, PathBuf>::new());
+fn pack(mut to: impl Write, root: &Path, left_out: &[&str]) -> io::Result<()> {
+    // Dropped after an error, it would end the archive as if that were whole.
+    let mut tar = ManuallyDrop::new(Builder::new(&mut to));
+    let mut linked = HashMap::<_, PathBuf>::new();
     tar.follow_symlinks(false);
     let mut pending = vec![PathBuf::from(".")];
     while let Some(name) = pending.pop() {
@@ -97,7 +146,8 @@ fn pack(to: impl Write, root: &Path, left_out: &[&str]) -> io::Result<()> {
             }
         }
     }
-    tar.into_inner()?.flush()
+    tar.finish()?;
+    tar.get_mut().flush()
 }
 
 /// A tree from a hub, which a worker trusts.
@@ -137,8 +187,9 @@ pub(super) fn unpack_memory(
     reserved: &[&str],
 ) -> io::Result<()> {
     let refuse = || Err(io::Error::other("they are not those of a saved machine"));
-    // A sparse file's map, or a long name, could otherwise be as long as the worker liked.
-    let mut tar = Archive::new(from.take(most.saturating_add(most / 8)));
+    let headers = (64 << 10) + most / 256;
+    let allowed = Cell::new(headers);
+    let mut tar = Archive::new(Rationed(from, &allowed));
     for (count, entry) in tar.entries()?.enumerate() {
         let mut entry = entry?;
         let (path, kind) = (entry.path()?.into_owned(), entry.header().entry_type());
@@ -155,7 +206,9 @@ pub(super) fn unpack_memory(
             _ => return refuse(),
         };
         most -= entry.size();
+        allowed.set(entry.size());
         entry.unpack(&place)?;
+        allowed.set(headers);
         fs::set_permissions(place, Permissions::from_mode(0o644))?;
     }
     Ok(())
@@ -189,6 +242,21 @@ mod tests {
         assert!(fs::read(first).unwrap() == fs::read(second).unwrap());
     }
 
+    #[tokio::test]
+    async fn an_archive_that_stops_between_two_entries_is_not_whole() {
+        let (folder, mut archive) = (tempfile::tempdir().unwrap(), Vec::new());
+        pack(&mut archive, folder.path(), &[]).unwrap();
+        for (length, is_whole) in [(archive.len(), true), (512, false)] {
+            let (mut ours, theirs) = tokio::io::duplex(BUFFER);
+            ours.write_all(&archive[..length]).await.unwrap();
+            drop(ours);
+            let root = folder.path().join("copy");
+            let (_, outcome) =
+                read(Box::new(theirs), move |from| unpack(from, &root)).await.unwrap();
+            assert_eq!(outcome.is_ok(), is_whole);
+        }
+    }
+
     #[test]
     fn a_worker_can_write_only_a_few_small_plain_files() {
         let is_taken = |entries: &[(&str, EntryType, usize)]| {
@@ -217,6 +285,7 @@ mod tests {
             vec![("memory", EntryType::Symlink, 0)],
             vec![("memory", EntryType::Link, 0)],
             vec![file("a", 1 << 19), file("b", (1 << 19) + 1)],
+            vec![("pax", EntryType::XHeader, 1 << 19), file("a", 1)],
             vec![file("a", 0); MOST_MEMORY_FILES + 2],
         ] {
             assert!(!is_taken(&refused), "{refused:?}");

@@ -88,6 +88,14 @@ pub(super) struct Loaded {
     pub(super) fingerprint: Option<String>,
 }
 
+impl Loaded {
+    /// How limits are held, and whether by Landlock too. The guest is told these and obeys, so for
+    /// one that `is_attested` the worker has no say.
+    pub(super) fn confinement(&self, is_attested: bool) -> (Enforcement, bool) {
+        if is_attested { (Enforcement::CgroupV2, true) } else { (self.enforcement, self.landlock) }
+    }
+}
+
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Reading {
     pub(super) usage: Usage,
@@ -138,4 +146,24 @@ pub(super) async fn answer<T: DeserializeOwned>(
             false => Error::Launch(format!("{problem}\n{fix}").trim_end().into()),
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_worker_cannot_loosen_the_confinement_inside_an_attested_guest() {
+        let loose = Loaded {
+            code_digest: String::new(),
+            enforcement: Enforcement::CgroupV1,
+            landlock: false,
+            hypervisor: None,
+            is_boundary: true,
+            patience: Duration::ZERO,
+            fingerprint: None,
+        };
+        assert_eq!(loose.confinement(false), (Enforcement::CgroupV1, false));
+        assert_eq!(loose.confinement(true), (Enforcement::CgroupV2, true));
+    }
 }

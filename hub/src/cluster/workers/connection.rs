@@ -122,7 +122,11 @@ impl Fleet {
         // It is given nothing until the store has been asked again: it may just have been revoked.
         let (gone, state) = (CancellationToken::new(), (Duty::Draining, Load::default()).into());
         let worker = Arc::new(Connected { name, offer: hello.offer, gone, opener, state });
-        self.connected.send_modify(|all| all.push(worker.clone()));
+        self.connected.send_modify(|all| {
+            // Each connection has pools, so a worker with many could fill the hub.
+            all.iter().filter(|old| old.name == worker.name).for_each(|old| old.gone.cancel());
+            all.push(worker.clone());
+        });
         tracing::info!(worker = worker.name, "a worker has connected");
         let attending = async {
             self.reread().await.map_err(io::Error::other)?;
@@ -130,7 +134,7 @@ impl Fleet {
         };
         let cause = tokio::select! {
             () = driver => "its connection has closed".into(),
-            () = worker.gone.cancelled() => "it has been revoked".into(),
+            () = worker.gone.cancelled() => "it has been revoked, or has connected anew".into(),
             Err(error) = attending => error.to_string(),
         };
         worker.gone.cancel();

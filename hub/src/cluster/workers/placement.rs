@@ -52,11 +52,14 @@ struct Needs {
     gpus: u32,
 }
 
+/// A pool, or why and when it could not be made.
+type Loaded = Result<Arc<Pool>, (Refusal, Instant)>;
+
 /// The agent on one worker.
 #[derive(Debug, Clone)]
 struct Slot {
     worker: Arc<Connected>,
-    pool: Shared<BoxFuture<'static, Result<Arc<Pool>, (Refusal, Instant)>>>,
+    pool: Shared<BoxFuture<'static, Loaded>>,
 }
 
 impl Needs {
@@ -78,7 +81,7 @@ impl std::fmt::Display for Needs {
 }
 
 impl Slot {
-    fn loaded(&self) -> Option<Result<Arc<Pool>, (Refusal, Instant)>> {
+    fn loaded(&self) -> Option<Loaded> {
         self.pool.clone().now_or_never()
     }
 }
@@ -115,7 +118,8 @@ impl Spread {
         let _ = ready.send(Arc::downgrade(&spread));
         let mut failure = None;
         for worker in spread.suitable() {
-            match spread.slot(&worker).pool.await {
+            let Ok(loaded) = timeout(fleet.wait, spread.slot(&worker).pool).await else { continue };
+            match loaded {
                 Ok(_) => return Ok(spread),
                 // Any other failure may be the worker's own, and must not keep a hub from starting.
                 Err((refusal, _)) => {
