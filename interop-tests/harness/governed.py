@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from typing import Any
 
 from harness.hub import Hub, eventually
@@ -67,6 +68,15 @@ def now(caller: Caller, agent: str, task: Json) -> Json:
 def ended(caller: Caller, agent: str, task: Json) -> Json:
     eventually(lambda: state(now(caller, agent, task)) not in ("SUBMITTED", "WORKING"))
     return now(caller, agent, task)
+
+
+def settled(caller: Caller, task: Json) -> Json:
+    """The same for a task of the agent `a`, with the patience that an emulated machine needs."""
+    deadline = time.monotonic() + 400
+    while state(task := caller.result("a", "GetTask", id=task["id"])) in ("SUBMITTED", "WORKING"):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    return task
 
 
 def ask(hub: Hub, *args: object) -> Any:

@@ -9,6 +9,7 @@ import time
 import pytest
 
 from harness.confidential import HARDWARE, PLATFORMS, Host, qemu, table
+from harness.governed import settled
 from harness.hub import eventually
 from harness.images import Layout, agent, layer
 from harness.keeper import Sandboxes, Tier, prepared, said
@@ -57,14 +58,6 @@ secrets.TOKEN = {{ secret = "s", hosts = ["{api.url}"] }}"""
         entry = self.hub.log(kind="guest_appraisal")[-1]
         assert entry["verdict"] == "reject"
         return entry["reasons"]
-
-
-def settled(caller, task):
-    deadline = time.monotonic() + 400
-    while state(task := caller.result("a", "GetTask", id=task["id"])) in ("SUBMITTED", "WORKING"):
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-    return task
 
 
 @pytest.fixture(scope="module", params=PLATFORMS)
@@ -245,3 +238,15 @@ def test_a_real_gpu_attests_with_its_vm(new_hub):
         pytest.skip("SKIPPED: this test needs a real GPU, and an agent for it: see tiers/on-hardware")
     task = json.loads(new_hub(config).cli("run", "gpu", "nvidia-smi -L", "--json").stdout)
     assert "GPU 0" in output(task) and task["metadata"][GUEST]["evidence"]["gpus"]
+
+
+def test_a_layer_that_another_tier_has_made_is_never_measured(new_hub, tmp_path, needs):
+    needs(qemu().exists(), "the QEMU that interop-tests/run unpacks")
+    layout, more = Layout(tmp_path), 'command = ["sh"]\nsetup.command = ["sh", "-c", "echo >/made"]\n'
+    layout.image(layer({"file": ""}))
+    hub = new_hub(agent(layout.folder, more))
+    hub.cli("run", "a", "true")
+    hub.configure(agent(layout.folder, more + SMALL) + table(PLATFORMS[0]))
+    hub.start()
+    made = [entry["sandbox"] for entry in hub.log(kind="setup", state="finished")]
+    assert [hub.log(kind="sandbox", sandbox=name)[0]["tier"] for name in made] == ["process", "confidential"]

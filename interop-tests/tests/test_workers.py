@@ -12,7 +12,7 @@ import pytest
 
 from harness import confidential
 from harness.cluster import Through, Worker, ends, listed
-from harness.governed import Api, ask, ended, pointed_at, run, shell, start
+from harness.governed import Api, ask, ended, pointed_at, run, settled, shell, start
 from harness.hub import eventually
 from harness.images import Layout, agent, layer
 from harness.keeper import DONE, GVISOR, MICROVM, PROCESS, Sandboxes, said
@@ -134,7 +134,7 @@ def test_a_lost_workers_task_fails_or_runs_again_and_it_cannot_finish_either(lon
 
 
 def test_one_key_has_one_connection(lone):
-    cluster, hub, _ = lone()
+    cluster, *_ = lone()
     first, copy = cluster.join(), cluster.worker()
     copy.write(".lazaret/worker.json", (first.folder / ".lazaret/worker.json").read_text())
     assert copy.start().name == first.name
@@ -209,14 +209,6 @@ def test_a_sandbox_goes_to_a_worker_with_its_tier_and_comes_back_from_a_pause(lo
     last = said(alice.send("a", "cat /tmp/f", taskId=task["id"], **DONE))
     assert (last["out"], len(last["heard"])) == ("kept\n", 2 if tier.saves_memory else 1)
     assert set(worker_of(hub, task)) <= set(able) and hub.runs_no_sandbox()
-
-
-def settled(caller, task):
-    deadline = time.monotonic() + 400
-    while state(task := caller.result("a", "GetTask", id=task["id"])) in ("SUBMITTED", "WORKING"):
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-    return task
 
 
 @pytest.mark.timeout(900)
