@@ -44,6 +44,7 @@ impl Launcher for Stage {
             no_boundary,
             gpus,
             attested,
+            worker: None,
         }
     }
 

@@ -29,7 +29,6 @@ mod pool;
 #[cfg(target_os = "linux")]
 mod process;
 mod profiles;
-#[cfg(target_os = "linux")]
 pub mod remote;
 mod run;
 mod runtime;

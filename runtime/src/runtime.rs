@@ -40,7 +40,6 @@ impl Runtime {
     }
 
     /// Checks `spec` and copies its files, for pools on workers.
-    #[cfg(target_os = "linux")]
     pub async fn portable(&self, spec: Spec) -> Result<Arc<crate::remote::Portable>, Error> {
         spec.validate()?;
         let site = self.site.clone();
@@ -50,7 +49,6 @@ impl Runtime {
     }
 
     /// Runs sandboxes for one hub elsewhere.
-    #[cfg(target_os = "linux")]
     pub fn workshop(&self, host: crate::remote::Host) -> crate::remote::Workshop {
         crate::remote::Workshop::new(self.site.clone(), host)
     }

@@ -4,18 +4,32 @@
 //! on. The session, and for a confidential VM its appraisal and its TLS, stay with the hub. Who the
 //! worker is, and which one to use, is for the caller to settle.
 
+mod host;
+#[cfg(target_os = "linux")]
 mod launcher;
+#[cfg(target_os = "linux")]
 mod machine;
+#[cfg(target_os = "linux")]
 mod portable;
+#[cfg(target_os = "linux")]
 mod tree;
+#[cfg(target_os = "linux")]
 mod wire;
+#[cfg(not(target_os = "linux"))]
+mod without_linux;
+#[cfg(target_os = "linux")]
 mod workshop;
 
 use std::io;
 use std::pin::Pin;
 
+pub use host::Host;
+#[cfg(target_os = "linux")]
 pub use portable::Portable;
-pub use workshop::{Host, Workshop};
+#[cfg(not(target_os = "linux"))]
+pub use without_linux::{Portable, Workshop};
+#[cfg(target_os = "linux")]
+pub use workshop::Workshop;
 
 use crate::ByteStream;
 

@@ -8,46 +8,17 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use lazaret_guest_protocol::frame;
-use lazaret_vfio::Inventory;
 use serde::Serialize;
 use tokio::io::AsyncWriteExt;
 use tokio_util::sync::CancellationToken;
 
-use super::tree;
 use super::wire::{Answer, Ask, Design, Fault, Kind, Loaded, Reading, Stream};
+use super::{Host, tree};
 use crate::error::Context;
 use crate::site::Site;
 use crate::snapshots::{Shelved, Snapshot};
 use crate::tier::{Extras, Launched, Launcher, Machine};
-use crate::{ByteStream, Confidential, Error, Gpus, Gvisor, Microvm, Root, Spec};
-
-/// What only a worker can say about its sandboxes.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Host {
-    /// As [`Spec::microvm`].
-    pub microvm: Microvm,
-    /// As [`Spec::gvisor`].
-    pub gvisor: Gvisor,
-    /// As [`Spec::confidential`], with no examiner.
-    pub confidential: Option<Confidential>,
-    /// As [`Spec::hidden`].
-    pub hidden: Vec<PathBuf>,
-    /// As [`Gpus::inventory`].
-    pub gpus: Inventory,
-    /// As [`Gpus::program`].
-    pub gpus_program: Option<PathBuf>,
-    /// How long a launch may wait for GPUs.
-    pub gpus_wait: Duration,
-}
-
-impl Host {
-    /// With the usual programs, and no TEE.
-    pub fn new(gpus: Inventory) -> Self {
-        let (microvm, gvisor, confidential, hidden, gpus_program, gpus_wait) = Default::default();
-        Self { microvm, gvisor, confidential, hidden, gpus, gpus_program, gpus_wait }
-    }
-}
+use crate::{ByteStream, Confidential, Error, Gpus, Root, Spec};
 
 /// What one hub has had a worker make. Each thing goes with the stream that asked for it.
 pub struct Workshop {
