@@ -40,6 +40,8 @@ pub struct Input {
     pub message: Bytes,
     /// Files for `/in`. Names must differ and pass [`Input::is_file_name`], or the task faults.
     pub files: Vec<(String, Bytes)>,
+    /// Its `TRACEPARENT` variable, unless it has been started early.
+    pub traceparent: Option<String>,
 }
 
 impl Input {
@@ -71,6 +73,7 @@ impl Input {
             .flat_map(|(name, bytes)| {
                 [Request::File(name)].into_iter().chain(chunks(bytes).map(Request::Data))
             })
+            .chain(self.traceparent.map(Request::Trace))
             .chain([Request::Start])
             .chain(chunks(self.stdin).map(Request::Stdin))
     }

@@ -2,8 +2,10 @@
 //! to wait for is `execve`.
 #![allow(unsafe_code)]
 
+use std::ffi::OsString;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process;
@@ -42,8 +44,20 @@ pub(crate) struct Trigger(UnixStream);
 
 impl Trigger {
     /// Starts the command. If its process has died, reaping it says how.
-    pub(crate) fn pull(mut self) {
-        let _ = self.0.write_all(&[0]);
+    pub(crate) fn pull(mut self, traceparent: &str) {
+        let length = u8::try_from(traceparent.len()).unwrap_or(0);
+        let word: Vec<_> =
+            [length].into_iter().chain(traceparent.bytes().take(length.into())).collect();
+        let _ = self.0.write_all(&word);
+    }
+
+    /// In the child: waits to be pulled.
+    fn wait(parent: &mut UnixStream) -> io::Result<Option<OsString>> {
+        let mut length = [0];
+        parent.read_exact(&mut length)?;
+        let mut traceparent = vec![0; u8::from_be_bytes(length).into()];
+        parent.read_exact(&mut traceparent)?;
+        Ok(Some(OsString::from_vec(traceparent)).filter(|it| !it.is_empty()))
     }
 }
 
@@ -80,9 +94,9 @@ impl Command {
             if frame::write_blocking(&parent, &ready.as_ref().map(drop)).is_ok()
                 && let Ok(listener) = ready
                 && listener.is_none_or(|it| descriptors::send(&parent, &[it.as_fd()]).is_ok())
-                && parent.read_exact(&mut [0]).is_ok()
+                && let Ok(traceparent) = Trigger::wait(&mut parent)
             {
-                let error = program.exec();
+                let error = program.envs(traceparent.map(|it| ("TRACEPARENT", it))).exec();
                 eprintln!("cannot run {}: {error}", program.get_program().display());
             }
             process::exit(CANNOT_RUN);

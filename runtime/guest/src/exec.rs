@@ -31,7 +31,7 @@ pub(crate) async fn run(guest: &Guest, stream: Stream) -> io::Result<()> {
     let exiting = guest.reaper.watch(pid);
     let mut stdin = pipe::Sender::from_owned_fd(stdin.into())?;
     let outlets = Outlet::pair(stdout, stderr, MOST_STDERR + 1)?;
-    trigger.pull();
+    trigger.pull("");
     guest.watch.start();
 
     let over = Notify::new();

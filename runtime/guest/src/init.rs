@@ -167,16 +167,16 @@ async fn serve(
 }
 
 impl Guest {
-    pub(crate) fn start(&self) {
+    pub(crate) fn start(&self, traceparent: &str) {
         if let Some(trigger) = self.trigger.lock().unwrap_or_else(PoisonError::into_inner).take() {
-            trigger.pull();
+            trigger.pull(traceparent);
             self.watch.start();
         }
     }
 
     pub(crate) fn start_if_early(&self) {
         if self.setup.start != Start::OnRequest {
-            self.start();
+            self.start("");
         }
     }
 

@@ -106,7 +106,7 @@ async fn feed(
     mut stdin: pipe::Sender,
     progress: &Progress,
 ) -> io::Result<()> {
-    let (mut file, mut delivery) = (None, None);
+    let (mut file, mut delivery, mut traceparent) = (None, None, String::new());
     while let Ok(request) = frame::read(&mut from_host).await {
         match request {
             Request::File(name) => {
@@ -118,9 +118,10 @@ async fn feed(
             Request::Data(bytes) => {
                 file.as_mut().ok_or(io::ErrorKind::InvalidInput)?.write_all(&bytes)?;
             }
+            Request::Trace(value) => traceparent = value,
             Request::Start => {
                 file = None;
-                guest.start();
+                guest.start(&traceparent);
                 // After the start, so that the look at `/in` does not delay it. A traced program
                 // runs only once the guest has got to it.
                 delivery = None;

@@ -18,6 +18,7 @@ async fn input_arrives_and_output_returns() {
         stdin: "text ".into(),
         message: "{}".into(),
         files: vec![("big one".into(), binary.clone()), ("empty".into(), Bytes::new())],
+        ..Input::default()
     };
     let mut spec = shell(
         "cat - /in/message.json; echo $WHO >/dev/stderr; mkdir -p /out/a/b

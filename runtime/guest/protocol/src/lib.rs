@@ -27,7 +27,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 /// The version of this protocol. Both sides must have the same.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The most payload that one [`Request`] or [`Event`] carries.
 pub const CHUNK: usize = 32 * 1024;
@@ -193,6 +193,8 @@ pub enum Request {
     Stdin(Bytes),
     /// No task will come: keep the sandbox as it is, for as long as the host wants it.
     Hold,
+    /// The value of `TRACEPARENT`, for a command that has not started yet.
+    Trace(String),
 }
 
 /// From the guest, on the control stream.
