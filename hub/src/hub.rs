@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use chrono::Utc;
+use chrono::{DateTime, Utc};
 use lazaret_runtime::Runtime;
 use lazaret_vfio::{Host, Inventory};
 use tokio::sync::Mutex;
@@ -15,6 +15,7 @@ use crate::admission::Admission;
 use crate::agents::{Residents, Switchboard};
 use crate::appraiser::Appraiser;
 use crate::cluster::{self, Cluster};
+use crate::console::Console;
 use crate::governance::Governor;
 use crate::log::witness::{Witness, keep_witnessed};
 use crate::log::{Catalog, Sequencer};
@@ -48,6 +49,8 @@ pub(crate) struct Hub {
     pub(crate) submissions: Arc<Submissions>,
     pub(crate) gpus: Inventory,
     pub(crate) cluster: Arc<Cluster>,
+    pub(crate) console: Console,
+    pub(crate) opened: DateTime<Utc>,
     runtime: Mutex<Option<Runtime>>,
     _following: Option<AbortOnDropHandle<()>>,
     _lock: Lock,
@@ -61,6 +64,7 @@ impl Hub {
         lock: Lock,
         most_tasks: usize,
     ) -> Result<Arc<Self>> {
+        let opened = Utc::now();
         let Whereabouts { location, objects, cluster } =
             folder.whereabouts_to_use(&config_path).await?;
         crate::backup::remove_drafts(&folder);
@@ -107,6 +111,8 @@ impl Hub {
             residents,
             submissions,
             gpus: Inventory::new(Host::local()),
+            console: Console::default(),
+            opened,
             runtime,
             _lock: lock,
         }))

@@ -15,6 +15,7 @@ mod backup;
 mod cli;
 mod cluster;
 mod config;
+mod console;
 mod dids;
 mod discovery;
 mod governance;
@@ -40,6 +41,7 @@ mod state;
 mod store;
 mod submissions;
 mod tasks;
+mod telemetry;
 mod text;
 mod worker;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::Utc;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
@@ -17,7 +18,7 @@ use crate::store::Erasable;
 const AT_ONCE: u32 = 256;
 const LOOK: Duration = Duration::from_secs(30);
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Erased {
     pub(crate) tasks: usize,
     pub(crate) sandboxes: usize,

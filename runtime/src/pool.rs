@@ -121,6 +121,12 @@ impl Pool {
     pub fn ready(&self) -> usize {
         self.shelf.living().len()
     }
+
+    /// How many are warm, and how many should be. Unlike [`Pool::ready`], it has none replaced.
+    pub fn stock(&self) -> (usize, usize) {
+        let warm = self.shelf.warm.lock().unwrap_or_else(PoisonError::into_inner);
+        (warm.iter().filter(|(sandbox, _)| sandbox.is_alive()).count(), self.shelf.size)
+    }
 }
 
 impl Shelf {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lazaret_guest_protocol::DEFAULT_PATH;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Confidential, Error, Gpus};
@@ -25,7 +26,7 @@ pub const TOOLS_FOLDER: &str = "/lazaret";
 pub(crate) const TOOLS_ON_PATH: &str = ":/lazaret/bin";
 
 /// The boundary around a sandbox.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Tier {
@@ -100,7 +101,7 @@ impl Root {
 }
 
 /// What runs a virtual machine.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Hypervisor {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
@@ -15,8 +16,9 @@ use crate::{Hex, Measured, Reason, reason::require};
 pub(crate) const BOOT_PCRS: [usize; 6] = [4, 7, 8, 9, 11, 12];
 
 /// The table `azure`.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 pub struct AzurePolicy {
     /// Apart from `snp.measurements`, since any other guest could make up claims and registers.
     #[serde(deserialize_with = "not_empty")]
@@ -27,8 +29,9 @@ pub struct AzurePolicy {
     allow_insecure_boot: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(try_from = "BTreeMap<String, Hex<32>>")]
+#[schemars(inline, !try_from, with = "BTreeMap<String, Hex<32>>")]
 struct Image(BTreeMap<usize, Hex<32>>);
 
 impl TryFrom<BTreeMap<String, Hex<32>>> for Image {

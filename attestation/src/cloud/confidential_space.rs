@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use chrono::{DateTime, Utc};
 use lazaret_attester::confidential_space::AUDIENCE;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -77,8 +78,9 @@ pub(super) fn claims(token: &Token<'_>) -> Result<ConfidentialSpaceClaims, Reaso
 }
 
 /// The table `confidential_space`.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 pub struct ConfidentialSpacePolicy {
     #[serde(deserialize_with = "not_empty")]
     images: BTreeSet<Image>,
@@ -92,8 +94,9 @@ pub struct ConfidentialSpacePolicy {
     allow_command_override: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(inline, !try_from, with = "String")]
 struct Image(String);
 
 impl TryFrom<String> for Image {
@@ -107,8 +110,9 @@ impl TryFrom<String> for Image {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(inline, !try_from, with = "String")]
 struct Hardware(String);
 
 impl TryFrom<String> for Hardware {

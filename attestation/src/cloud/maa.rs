@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use chrono::{DateTime, Utc};
 use lazaret_attester::{Evidence, Kind};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -80,8 +81,9 @@ pub(super) fn claims(token: &Token<'_>) -> Result<MaaClaims, Reason> {
 }
 
 /// The table `maa`.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 pub struct MaaPolicy {
     #[serde(deserialize_with = "not_empty")]
     issuers: BTreeSet<Issuer>,
@@ -91,8 +93,9 @@ pub struct MaaPolicy {
     allow_insecure_boot: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(inline, !try_from, with = "String")]
 struct Issuer(String);
 
 impl TryFrom<String> for Issuer {

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, fmt::Display};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
@@ -10,18 +11,26 @@ use super::{
 use crate::{Code, Reason, reason::require};
 
 /// The table `gpu` of a policy. It can only be deserialized, so one that exists is valid.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "Table")]
+#[schemars(inline, !try_from, with = "Table")]
 pub struct Policy(Table);
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(inline)]
 struct Table {
+    #[schemars(with = "BTreeSet<String>")]
     architectures: BTreeSet<Architecture>,
+    #[schemars(with = "BTreeSet<String>")]
     modes: BTreeSet<Mode>,
+    #[schemars(with = "BTreeSet<String>")]
     drivers: BTreeSet<DriverVersion>,
+    #[schemars(with = "Option<String>")]
     min_driver: Option<DriverVersion>,
+    #[schemars(with = "BTreeSet<String>")]
     vbios: BTreeSet<VbiosVersion>,
+    #[schemars(with = "BTreeSet<String>")]
     min_vbios: BTreeSet<VbiosVersion>,
     min_count: usize,
     max_count: usize,

@@ -1,13 +1,15 @@
 //! The oldest SEV-SNP firmware to accept. AMD's collateral rates none, so the operator must.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Digest;
 use crate::{FirmwareVersion, Reason, SnpClaims, SnpTcb, reason::require};
 
 /// Levels are comparable only within one product.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 pub(super) struct Floors {
     milan: Option<Floor>,
     genoa: Option<Floor>,
@@ -15,8 +17,9 @@ pub(super) struct Floors {
 }
 
 /// Every component is required, so that none is left open by oversight.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 pub(super) struct Floor {
     fmc: Option<u8>,
     bootloader: u8,
@@ -24,6 +27,7 @@ pub(super) struct Floor {
     snp: u8,
     microcode: u8,
     #[serde(default)]
+    #[schemars(with = "String")]
     firmware: FirmwareVersion,
     #[serde(default)]
     mitigations: u64,

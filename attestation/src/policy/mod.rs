@@ -13,6 +13,7 @@ mod values;
 use std::{collections::BTreeSet, fmt};
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 pub use self::reference::Measured;
@@ -39,8 +40,9 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Policy(Table);
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 struct Table {
     #[serde(default = "vendor_roots", deserialize_with = "not_empty")]
     roots: BTreeSet<Root>,
@@ -55,8 +57,9 @@ struct Table {
 }
 
 /// Who vouches for a platform.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+#[schemars(inline)]
 pub(crate) enum Root {
     Amd,
     Intel,
@@ -274,4 +277,14 @@ fn check_root(trusted: &BTreeSet<Root>, root: Root) -> Result<(), Reason> {
         root.name()
     );
     Ok(())
+}
+
+impl schemars::JsonSchema for Policy {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "AttestationPolicy".into()
+    }
+
+    fn json_schema(all: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        Table::json_schema(all)
+    }
 }

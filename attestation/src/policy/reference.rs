@@ -3,14 +3,18 @@
 use std::{collections::BTreeSet, fmt};
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Assessment, Deadline, Digest, values::Time};
 use crate::{Code, Reason, reason::require};
 
 /// How much of a guest's code a measurement covers, from least to most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
+#[schemars(inline)]
 pub enum Measured {
     /// Only the firmware. On a cloud, any customer's VM matches.
     Firmware,

@@ -136,3 +136,17 @@ impl<'de> Deserialize<'de> for Setting {
         deserializer.deserialize_any(Written)
     }
 }
+
+impl schemars::JsonSchema for Settings {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Settings".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({ "type": "object", "additionalProperties": { "enum": [true, false, "any"] } })
+    }
+}

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use super::{
@@ -13,8 +14,9 @@ use super::{
 };
 use crate::{Code, Hex, Reason, SnpClaims, Unchecked, findings::Findings, reason::require};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 pub(super) struct Snp {
     #[serde(default, deserialize_with = "not_empty")]
     measurements: BTreeSet<Image>,
@@ -44,8 +46,9 @@ pub(super) struct Snp {
     min_guest_svn: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(try_from = "Entry<Hex<48>, WrittenImage>")]
+#[schemars(inline, !try_from, with = "Entry<Hex<48>, WrittenImage>")]
 struct Image {
     measurement: Hex<48>,
     terms: Terms,
@@ -53,8 +56,9 @@ struct Image {
     declared: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 struct WrittenImage {
     measurement: Hex<48>,
     measured: Option<Measured>,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use dcap_qvl::tcb_info::TcbStatus;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
@@ -16,8 +17,9 @@ use crate::{
     tdx::{check_service_tds, check_status},
 };
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 pub(super) struct Tdx {
     #[serde(default, deserialize_with = "not_empty")]
     measurements: BTreeSet<Image>,
@@ -36,16 +38,18 @@ pub(super) struct Tdx {
 }
 
 /// MRTD covers only the firmware, so RTMR0 to RTMR2 (hardware, kernel, initrd) are required too.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(try_from = "WrittenImage")]
+#[schemars(inline, !try_from, with = "WrittenImage")]
 struct Image {
     /// MRTD, then RTMR0 to RTMR3.
     registers: [Option<Hex<48>>; 5],
     terms: Terms,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 struct WrittenImage {
     mrtd: Hex<48>,
     rtmr0: Hex<48>,
@@ -82,16 +86,19 @@ impl Image {
 }
 
 /// A status to accept besides `UpToDate`: for good, or for a grace period.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(try_from = "Entry<TcbStatus, WrittenStatus>")]
+#[schemars(inline, !try_from, with = "Entry<String, WrittenStatus>")]
 struct Status {
     name: String,
     until: Option<Time>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 struct WrittenStatus {
+    #[schemars(with = "String")]
     status: TcbStatus,
     until: Option<Time>,
 }

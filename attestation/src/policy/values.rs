@@ -88,3 +88,31 @@ impl<'de, S: Deserialize<'de>, T: Deserialize<'de>> Deserialize<'de> for Entry<S
         deserializer.deserialize_any(Either(PhantomData))
     }
 }
+
+impl schemars::JsonSchema for Time {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Time".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({ "type": "string", "description": "A date, or an RFC 3339 time." })
+    }
+}
+
+impl<S: schemars::JsonSchema, T: schemars::JsonSchema> schemars::JsonSchema for Entry<S, T> {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Entry".into()
+    }
+
+    fn json_schema(all: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({ "anyOf": [all.subschema_for::<S>(), all.subschema_for::<T>()] })
+    }
+}

@@ -2,11 +2,15 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A side-effect class. Later ones are graver.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
+#[schemars(transform = with_alias)]
 pub enum Effect {
     /// It changes nothing.
     Read,
@@ -19,6 +23,12 @@ pub enum Effect {
     /// It moves money, or something in the physical world.
     #[serde(alias = "physical")]
     Financial,
+}
+
+fn with_alias(schema: &mut schemars::Schema) {
+    if let Some(serde_json::Value::Array(names)) = schema.get_mut("oneOf") {
+        names.push(serde_json::json!({ "const": "physical", "description": "As `financial`." }));
+    }
 }
 
 impl Effect {

@@ -19,6 +19,7 @@ use crate::log::Delegation;
 use crate::refusal::{Kind, Refusal};
 use crate::resolver::Freshness;
 use crate::store::{Allowance, Keeping, Scope, Span};
+use crate::telemetry::trace::Context;
 
 /// One caller's right to use one agent.
 #[derive(Debug, Clone)]
@@ -35,6 +36,8 @@ pub(crate) struct Admitted {
     behalf: Option<Arc<Behalf>>,
     replay: Option<Arc<Player>>,
     is_forwarded: bool,
+    /// The span that its request says it comes from.
+    trace: Option<Context>,
 }
 
 #[derive(Debug, Clone)]
@@ -45,16 +48,23 @@ pub(super) enum Sender {
     Other(Caller),
 }
 
+fn name(parts: [&str; 3]) -> String {
+    serde_json::json!(parts).to_string()
+}
+
+/// A new period starts a new count, or a long one's end would outlive the change.
+pub(crate) fn quota_counter(role: &str, partner: &str, quota: crate::config::Quota) -> String {
+    name([role, partner, &quota.period.as_millis().to_string()])
+}
+
 /// What a new task counts against: every budget in the chain, and the partner's quota.
 pub(super) fn allowances((basis, terms): (&Basis, &Standing)) -> Vec<Allowance> {
-    let name = |parts: [&str; 3]| serde_json::json!(parts).to_string();
     let budgets = basis.links.iter().filter_map(|link| {
         let (most, span) = (link.budget?, Span::Credential(link.id.clone(), link.until));
         Some(Allowance { name: name(["budget", link.issuer.as_str(), &link.id]), most, span })
     });
-    // A new period starts a new count, or a long one's end would outlive the change.
     let quota = terms.quota.map(|quota| Allowance {
-        name: name([terms.role, &terms.partner, &quota.period.as_millis().to_string()]),
+        name: quota_counter(terms.role, &terms.partner, quota),
         most: quota.tasks,
         span: Span::Every(quota.period),
     });
@@ -64,7 +74,8 @@ pub(super) fn allowances((basis, terms): (&Basis, &Standing)) -> Vec<Allowance> 
 impl Admitted {
     pub(super) fn new(agent: Arc<Agent>, sender: Sender, changes: Option<Changes>) -> Self {
         let (attested, facts, url, behalf, replay) = Default::default();
-        Self { agent, sender, attested, changes, facts, url, behalf, replay, is_forwarded: false }
+        let (is_forwarded, trace) = (false, None);
+        Self { agent, sender, attested, changes, facts, url, behalf, replay, is_forwarded, trace }
     }
 
     pub(super) fn identified(
@@ -88,6 +99,15 @@ impl Admitted {
 
     pub(super) fn at(self, url: &str, behalf: Option<Arc<Behalf>>) -> Self {
         Self { url: Some(url.into()), behalf, ..self }
+    }
+
+    pub(crate) fn traced(self, trace: Option<Context>) -> Self {
+        Self { trace, ..self }
+    }
+
+    /// The parent of its task's span.
+    pub(crate) fn trace(&self) -> Option<Context> {
+        self.parent().map_or(self.trace, |parent| parent.mandate.span.parent_for(self.trace))
     }
 
     pub(super) fn forwarded(self) -> Self {

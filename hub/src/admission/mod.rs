@@ -32,7 +32,7 @@ use http::HeaderMap;
 use lazaret_identity::request_signature::{self, Request};
 use tokio::sync::{Mutex, watch};
 
-pub(crate) use admitted::Admitted;
+pub(crate) use admitted::{Admitted, quota_counter};
 pub(crate) use attestation::policy_id;
 use basis::Basis;
 use behalf::check_path;
@@ -55,6 +55,7 @@ use crate::refusal::{Kind, Refusal, Result};
 use crate::resolver::Resolver;
 use crate::state::Keys;
 use crate::store::Store;
+use crate::telemetry::trace::Context;
 use crate::text;
 
 #[derive(Debug)]
@@ -196,7 +197,7 @@ impl Admission {
             };
             policies::check(&site.config, &agent.config, || admitted.facts().clone())?;
             self.rates.take(&site.config, &admitted, &self.store).await?;
-            Ok(admitted.at(&site.url, behalf?))
+            Ok(admitted.at(&site.url, behalf?).traced(Context::of(inbound.request.headers)))
         })
         .await
     }

@@ -7,6 +7,7 @@ use chrono::{SubsecRound, Utc};
 use lazaret_identity::Did;
 use lazaret_identity::credential::{self, Budget, Claims, Format, StatusEntry};
 use lazaret_identity::vouch::Purpose;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -22,32 +23,37 @@ const LONGEST_NAME: usize = 200;
 
 /// A name, a policy and a quota are kept unless these say to drop them, so that a renewal cannot
 /// by mistake.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Terms {
+    #[schemars(with = "String")]
     pub(crate) did: Did,
     pub(crate) name: Option<String>,
     pub(crate) agents: Vec<String>,
     pub(crate) attestation: Option<String>,
+    #[serde(default)]
     pub(crate) drop_attestation: bool,
     pub(crate) quota: Option<Quota>,
+    #[serde(default)]
     pub(crate) drop_quota: bool,
     /// `None` keeps it too.
     pub(crate) depth: Option<u8>,
     /// And these.
     pub(crate) submits: Option<Vec<String>>,
+    /// In seconds.
     pub(crate) expires_in: u64,
 }
 
 /// The terms of a partner, and what goes into its new credential alone.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Admit {
     pub(crate) terms: Terms,
     pub(crate) budget: Option<u32>,
 }
 
 /// A credential to revoke: the hub's own, or that of this issuer.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Revocation {
+    #[schemars(with = "Option<String>")]
     pub(crate) issuer: Option<Did>,
     pub(crate) id: String,
 }

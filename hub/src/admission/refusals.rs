@@ -56,6 +56,7 @@ impl Admission {
     ) -> Result<T> {
         let mut known = None;
         let outcome = check(&mut known).await;
+        let outcome = outcome.inspect_err(|it| crate::telemetry::metrics::refused(&it.code));
         if let Err(refusal) = &outcome
             && self.refusals.take(known.is_some(), self.store.is_current())
         {

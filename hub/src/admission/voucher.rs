@@ -28,6 +28,7 @@ pub(crate) struct Voucher {
     /// What its entry in the log names, all of which has been stored.
     kept: Kept,
     signed_head: Option<Arc<str>>,
+    trace: Option<crate::telemetry::trace::Context>,
 }
 
 impl Admitted {
@@ -42,6 +43,7 @@ impl Admitted {
             behalf: self.behalf().cloned().map(Arc::new),
             signed_head: self.who().and_then(|who| who.signed_head.clone()),
             kept,
+            trace: self.trace(),
         }
     }
 }
@@ -52,7 +54,8 @@ impl Admission {
         site: &Site,
         voucher: Voucher,
     ) -> Result<Admitted> {
-        let Voucher { agent, pass, agents, expires, attested, behalf, kept, signed_head } = voucher;
+        let Voucher { agent, pass, agents, expires, attested, behalf, kept, signed_head, trace } =
+            voucher;
         let (agent, mut changes) = (site.agent(&agent)?.clone(), self.changes());
         changes.mark_changed();
         self.store.current().await?;
@@ -74,6 +77,6 @@ impl Admission {
             let message = "the replica that has this demands other attestation; attest again";
             return Err(Kind::Unauthenticated.refuse("attestation_required", message));
         }
-        Ok(admitted.at(&site.url, behalf).forwarded())
+        Ok(admitted.at(&site.url, behalf).traced(trace).forwarded())
     }
 }

@@ -17,6 +17,7 @@ use crate::log::{Event, Restored};
 use crate::refusal::{Kind, Refusal, Result};
 use crate::secrets::Secrets;
 use crate::submissions::{Origin, Tap};
+use crate::telemetry::metrics;
 
 /// Long enough for a GPU that has been given up to be reset, before the next sandbox is asked.
 const GPU_PATIENCE: Duration = Duration::from_secs(3);
@@ -109,6 +110,11 @@ impl Sandboxes {
         pool.ok_or_else(crate::submissions::stopped)
     }
 
+    /// How many sandboxes are warm, and how many should be.
+    pub(crate) fn stock(&self) -> (usize, usize) {
+        self.pool().map(|supply| supply.stock()).unwrap_or_default()
+    }
+
     /// A fresh sandbox for one use, and the gateway that is to be its only way out.
     pub(crate) async fn take(
         &self,
@@ -132,7 +138,7 @@ impl Sandboxes {
         saved: Option<&Saved>,
         otherwise: fn(Error) -> Refusal,
     ) -> Result<(Sandbox, Option<Restored>)> {
-        let supply = self.pool()?;
+        let (supply, asked) = (self.pool()?, std::time::Instant::now());
         let make_way = async {
             loop {
                 tokio::time::sleep(GPU_PATIENCE).await;
@@ -144,7 +150,11 @@ impl Sandboxes {
         let error = tokio::select! {
             biased;
             launched = supply.launch(partner, saved) => match launched? {
-                Ok(sandbox) => return Ok(sandbox),
+                Ok(sandbox) => {
+                    let tier = self.tier.to_string();
+                    metrics::sandbox_launched(&tier, saved.is_some(), asked.elapsed());
+                    return Ok(sandbox);
+                }
                 Err(error) => error,
             },
             never = make_way => never,

@@ -87,7 +87,11 @@ impl Site {
         Ok(site)
     }
 
-    fn empty(config: Arc<Config>, bound: SocketAddr, before: Option<&Self>) -> Result<Self> {
+    pub(crate) fn empty(
+        config: Arc<Config>,
+        bound: SocketAddr,
+        before: Option<&Self>,
+    ) -> Result<Self> {
         let url = config.url(bound)?;
         let alias = config.url(format!("localhost:{}", bound.port())).ok();
         let alias = alias.filter(|_| config.public_url.is_none() && bound.ip().is_loopback());

@@ -38,6 +38,13 @@ impl Supply {
         }
     }
 
+    pub(super) fn stock(&self) -> (usize, usize) {
+        match self {
+            Self::Here(pool) => pool.stock(),
+            Self::Workers(spread) => spread.stock(),
+        }
+    }
+
     pub(super) fn waits_for_gpus(&self) -> bool {
         matches!(self, Self::Here(pool) if pool.waits_for_gpus())
     }

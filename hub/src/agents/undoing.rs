@@ -6,6 +6,7 @@ use http::{StatusCode, header};
 use http_body_util::{BodyExt, Full};
 use lazaret_broker::{Broker, Decision, HubError, Rule, Secret, Target, Verdict};
 use lazaret_policy::Effect;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Loader;
@@ -19,7 +20,7 @@ use crate::store::{Fate, Holder, Labels, StoredEffect};
 use crate::text;
 
 /// What became of one write.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Undone {
     #[serde(flatten)]
     pub(crate) effect: StoredEffect,

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use lazaret_runtime::Usage;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A figure that the host cannot measure is `None`, never zero.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Used {
     pub(crate) wall_us: u64,
     pub(crate) cpu_us: Option<u64>,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta, Utc};
 use lazaret_attestation::vendor::{Item, Key, Name};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
@@ -22,7 +23,7 @@ const NEVER: DateTime<Utc> = DateTime::UNIX_EPOCH;
 const MOST_SIMULATED: usize = 64;
 const LARGEST_SIMULATED: usize = 64 << 10;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Source {
     Vendor,
@@ -39,7 +40,8 @@ pub(super) struct Held {
 }
 
 /// One line of `lazaret collateral list`.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Collateral")]
 pub(crate) struct Listed {
     pub(crate) key: String,
     pub(crate) source: Source,

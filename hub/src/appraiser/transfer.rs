@@ -8,6 +8,7 @@ use chrono::Utc;
 use lazaret_attestation::vendor::Item;
 use lazaret_attestation::{Evidence, Reason};
 use lazaret_identity::json;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -31,7 +32,7 @@ struct Carried {
     file: String,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Transferred {
     pub(crate) stored: Vec<String>,
     /// The hub has the same edition, or a newer one.

@@ -53,7 +53,7 @@ impl Approval {
                 let query = [("all", if all { "true" } else { "false" })];
                 let all: Vec<Stored> = ask(&hub, Method::GET, &["approvals"], &query, None).await?;
                 let header = ["ID", "STATE", "AGENT", "PARTNER", "EFFECT", "EXPIRES", "FOR"];
-                output.result(&all, output::listing(header, all.iter().map(row)))
+                output.rows(&all, output::listing(header, all.iter().map(row)))
             }
             Self::Show { id, hub } => {
                 let shown: Shown = ask(&hub, Method::GET, &["approvals", &id], &[], None).await?;

@@ -100,7 +100,7 @@ impl Worker {
             Some(AtAHub::List(hub)) => {
                 let all: Vec<Listed> = hub.ask(Method::GET, &["workers"], "").await?;
                 let header = ["NAME", "STATE", "TIERS", "SANDBOXES", "WAITING", "GPUS", "JOINED"];
-                return output.result(&all, output::listing(header, all.iter().map(row)));
+                return output.rows(&all, output::listing(header, all.iter().map(row)));
             }
             Some(AtAHub::Drain(named)) => (named, Duty::Draining),
             Some(AtAHub::Resume(named)) => (named, Duty::Active),
@@ -155,6 +155,6 @@ impl Replica {
             ]
         };
         let header = ["NAME", "ADDRESS", "TASKS", "VERSION", "STARTED", "LEASE ENDS"];
-        output.result(&all, output::listing(header, all.iter().map(row)))
+        output.rows(&all, output::listing(header, all.iter().map(row)))
     }
 }

@@ -92,6 +92,6 @@ impl Collateral {
         };
         let header = ["STATUS", "ISSUED", "EXPIRES", "FROM", "KEY"].map(String::from);
         let rows: Vec<_> = [header].into_iter().chain(all.iter().map(row)).collect();
-        output.result(&all, output::table(&rows))
+        output.rows(&all, output::table(&rows))
     }
 }

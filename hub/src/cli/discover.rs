@@ -42,7 +42,7 @@ impl Discover {
         }
         let head = ["PROTOCOL", "NAME", "STATE", "URL", "SIGNER OR CAUSE"].map(String::from);
         let rows: Vec<_> = [head].into_iter().chain(found.agents.iter().map(row)).collect();
-        output.result(&found, output::table(&rows))?;
+        output.rows(&found, output::table(&rows))?;
         problems.iter().for_each(|problem| output::note(format!("warning: {problem}")));
         Ok(())
     }

@@ -26,7 +26,7 @@ impl Gpu {
         let all = inventory.list();
         let header = ["ADDRESS", "ID", "GROUP", "DRIVER", "STATE"].map(String::from);
         let rows: Vec<_> = [header].into_iter().chain(all.iter().map(row)).collect();
-        output.result(&all, output::table(&rows))
+        output.rows(&all, output::table(&rows))
     }
 }
 

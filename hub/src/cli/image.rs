@@ -94,7 +94,7 @@ impl Pinned {
 
 fn report(all: &[Pinned], output: Output) -> Result<()> {
     let rows: Vec<_> = all.iter().map(|one| [one.name.clone(), one.digest.to_string()]).collect();
-    output.result(&all, output::table(&rows))?;
+    output.rows(&all, output::table(&rows))?;
     if all.iter().any(|one| one.previous.is_some_and(|before| before != one.digest)) {
         note("A tag has moved. A serving hub takes that up at `lazaret reload`.");
     }
@@ -147,7 +147,7 @@ async fn list(config: &Config, output: Output) -> Result<()> {
     };
     let header = ["DIGEST", "SIZE", "IN USE", "NAMES"].map(String::from);
     let rows: Vec<_> = [header].into_iter().chain(all.iter().map(row)).collect();
-    output.result(&all, output::table(&rows))
+    output.rows(&all, output::table(&rows))
 }
 
 async fn prune(config: &Config, output: Output) -> Result<()> {

@@ -114,7 +114,7 @@ impl Key {
         };
         let header = ["PURPOSE", "STATUS", "SINCE", "KEY"].map(String::from);
         let rows: Vec<_> = [header].into_iter().chain(keys.iter().map(row)).collect();
-        output.result(&keys, output::table(&rows))
+        output.rows(&keys, output::table(&rows))
     }
 }
 

@@ -8,6 +8,8 @@ mod backup;
 mod call;
 mod cluster;
 mod collateral;
+mod config;
+mod console;
 mod credential;
 mod demo;
 mod discover;
@@ -15,6 +17,7 @@ mod doctor;
 mod drawing;
 mod gpu;
 mod guest;
+mod help;
 mod image;
 mod key;
 mod log;
@@ -28,31 +31,49 @@ mod receipt;
 mod sandbox;
 mod secret;
 mod setup;
+mod standing;
 mod task;
 mod transcript;
+mod waiting;
+mod watching;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use clap::builder::styling::AnsiColor;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use tracing::Level;
-use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use output::Output;
 
 use crate::refusal::{Kind, Result};
+use crate::telemetry::lines::{self, Format};
 
 /// Admits other companies' agents, and runs agent code that it does not trust.
 #[derive(Debug, Parser)]
-#[command(name = "lazaret", version, after_help = "New here? Run `lazaret demo`.")]
+#[command(name = "lazaret", version)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
     /// Print the result as JSON
     #[arg(long, global = true)]
     json: bool,
+    /// The form of the log on standard error
+    #[arg(long, global = true, hide_short_help = true, help_heading = "Logging")]
+    #[arg(value_enum, value_name = "FORMAT", env = "LAZARET_LOG_FORMAT", default_value = "text")]
+    log_format: Format,
+    /// The least that is logged [default: info for a server, and otherwise warn]
+    #[arg(long, global = true, hide_short_help = true, help_heading = "Logging")]
+    #[arg(value_enum, value_name = "LEVEL", env = "LAZARET_LOG_LEVEL")]
+    log_level: Option<LogLevel>,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+enum LogLevel {
+    Error,
+    Warn,
+    Info,
+    Debug,
 }
 
 #[derive(Debug, Subcommand)]
@@ -62,12 +83,22 @@ enum Command {
     /// Write a configuration and example agents
     Init {
         /// The folder to write them in
+        #[arg(default_value = ".")]
         dir: PathBuf,
     },
     /// Serve the agents of a configuration
     Serve(ConfigFile),
     /// Have a serving hub read its configuration, agents' files and certificates again
     Reload(ConfigFile),
+    /// Check a configuration, or print its schema
+    #[command(subcommand)]
+    Config(config::Configuration),
+    /// Print a link that signs in to a serving hub's web console, once
+    Console(console::Console),
+    /// Show how a serving hub stands
+    Status(ConfigFile),
+    /// Print a serving hub's metrics, in Prometheus's text format
+    Metrics(ConfigFile),
     /// Run sandboxes for a cluster's hubs or, at a hub, admit, list, drain and revoke workers
     Worker(cluster::Worker),
     /// See a cluster's replicas
@@ -83,7 +114,7 @@ enum Command {
     Run(operate::Run),
     /// Try each tier for real, and say how to fix what fails
     Doctor(doctor::Doctor),
-    /// Submit an agent to a hub, or review and approve those that partners have submitted
+    /// See the hub's agents, submit one to a hub, or approve those that partners have submitted
     #[command(subcommand)]
     Agent(agent::Agent),
     /// Pull, load, list and prune images, prepare the kernel for VMs, and build measured guests
@@ -98,7 +129,7 @@ enum Command {
     /// See what waits for an operator, and approve or reject it
     #[command(subcommand)]
     Approval(approval::Approval),
-    /// Show a task's tree, list and undo its writes, replay it or erase it
+    /// List and watch tasks, draw their trees, undo their writes, replay or erase them
     #[command(subcommand)]
     Task(task::Task),
     /// See where labelled data has gone
@@ -109,7 +140,7 @@ enum Command {
     /// Make a partner's identity
     #[command(subcommand)]
     Id(setup::Id),
-    /// Admit, list, revoke and erase partners
+    /// Admit, list, show, revoke and erase partners
     #[command(subcommand)]
     Partner(partners::Partner),
     /// Trust, list and revoke partners' own issuers of credentials
@@ -153,6 +184,10 @@ enum Command {
     /// Get and verify the signed receipts of tasks
     #[command(subcommand)]
     Receipt(receipt::Receipt),
+    /// Print the OpenAPI document of the operator's API
+    Openapi,
+    /// Print a script that completes commands and options in a shell
+    Completions { shell: clap_complete::Shell },
     /// List the partners' routes and A2A's methods, for tests
     #[command(hide = true)]
     Routes,
@@ -172,15 +207,30 @@ struct ConfigFile {
 }
 
 pub(crate) async fn main() -> ExitCode {
-    let Cli { command, json } = Cli::parse();
+    let words: Vec<_> = std::env::args_os().skip(1).map(|it| it.to_string_lossy().into()).collect();
+    let matches = help::with_examples(Cli::command(), "", &words).get_matches();
+    let Cli { command, json, log_format, log_level } =
+        Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let is_worker = matches!(&command, Command::Worker(worker) if worker.serves());
-    let flush =
-        start_tracing(is_worker || matches!(command, Command::Serve(_) | Command::Connect(_)));
-    let outcome = run(command, Output { json }).await;
-    drop(flush);
-    let Err(refusal) = outcome else { return ExitCode::SUCCESS };
-    output::note(format!("error[{}]: {refusal}", refusal.code));
-    if refusal.code == crate::cluster::FENCED {
+    let is_server = is_worker || matches!(command, Command::Serve(_) | Command::Connect(_));
+    let level = match log_level.unwrap_or(if is_server { LogLevel::Info } else { LogLevel::Warn }) {
+        LogLevel::Error => Level::ERROR,
+        LogLevel::Warn => Level::WARN,
+        LogLevel::Info => Level::INFO,
+        LogLevel::Debug => Level::DEBUG,
+    };
+    let flush = lines::start(log_format, level);
+    let Err(refusal) = run(command, Output { json }).await else { return ExitCode::SUCCESS };
+    let is_fenced = refusal.code == crate::cluster::FENCED;
+    if is_server && log_format == Format::Json {
+        tracing::error!(code = &*refusal.code, starts_again = is_fenced, "{refusal}");
+        drop(flush);
+    } else {
+        drop(flush);
+        output::coded(AnsiColor::Red, "error", &refusal.code, &refusal);
+        is_fenced.then(|| output::note("starting again"));
+    }
+    if is_fenced {
         output::note(format!("cannot start again: {}", start_again()));
     }
     ExitCode::from(if refusal.kind == Kind::Usage { 2 } else { 1 })
@@ -189,7 +239,6 @@ pub(crate) async fn main() -> ExitCode {
 /// Becomes a new run of the same command, so that nothing of this one's tasks lives on.
 fn start_again() -> std::io::Error {
     use std::os::unix::process::CommandExt;
-    output::note("starting again");
     match std::env::current_exe() {
         Ok(program) => std::process::Command::new(program).args(std::env::args_os().skip(1)).exec(),
         Err(error) => error,
@@ -197,7 +246,22 @@ fn start_again() -> std::io::Error {
 }
 
 async fn run(command: Command, output: Output) -> Result<()> {
+    let _waiting = match &command {
+        Command::Backup(_) => waiting::start("backing up"),
+        Command::Restore(_) => waiting::start("restoring"),
+        Command::Migrate(_) => waiting::start("migrating"),
+        Command::Doctor(_) => waiting::start("trying each tier"),
+        Command::Discover(_) => waiting::start("discovering"),
+        Command::Serve(_) => waiting::start("loading the agents"),
+        _ => None,
+    };
     match command {
+        Command::Config(command) => command.run(output),
+        Command::Console(command) => command.run(output).await,
+        Command::Status(hub) => standing::status(&hub, output).await,
+        Command::Metrics(hub) => standing::metrics(&hub).await,
+        Command::Openapi => output::json(&crate::operator::openapi::document()),
+        Command::Completions { shell } => help::completions(shell),
         Command::Demo => demo::run(output).await,
         Command::Init { dir } => setup::init(&dir, output),
         Command::Serve(file) => operate::serve(&file.config, output).await,
@@ -238,16 +302,4 @@ async fn run(command: Command, output: Output) -> Result<()> {
         Command::Receipt(command) => command.run(output).await,
         Command::MeasureLog(command) => command.run().await,
     }
-}
-
-/// Only Lazaret's own crates are heard: a library could print a header or a statement's values.
-fn start_tracing(serving: bool) -> WorkerGuard {
-    // A thread of its own writes, so that a slow terminal or pipe cannot stall the hub.
-    let (writer, flush) =
-        NonBlockingBuilder::default().buffered_lines_limit(1024).finish(std::io::stderr());
-    let targets =
-        Targets::new().with_target("lazaret", if serving { Level::INFO } else { Level::WARN });
-    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(writer);
-    tracing_subscriber::registry().with(lines).with(targets).init();
-    flush
 }

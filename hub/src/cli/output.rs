@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::{ErrorKind, IsTerminal, Write};
 
+use clap::builder::styling::{AnsiColor, Style};
 use serde::Serialize;
 
 use crate::refusal::{Kind, Refusal, Result};
@@ -27,6 +28,34 @@ impl Output {
         }
         raw(format!("{}\n", harmless(&text.to_string())).as_bytes())
     }
+
+    /// The same for a table with a header.
+    pub(super) fn rows(self, value: &impl Serialize, table: impl Display) -> Result<()> {
+        if self.json {
+            return json(value);
+        }
+        let table = harmless(&table.to_string());
+        let (header, rest) = table.split_at(table.find('\n').unwrap_or(table.len()));
+        raw(format!("{}{rest}\n", paint(&std::io::stdout(), Style::new().bold(), header))
+            .as_bytes())
+    }
+}
+
+/// The hub's own words in a style, where a terminal shows them and `NO_COLOR` is not set.
+fn paint(stream: &impl IsTerminal, style: Style, text: &str) -> String {
+    let variable = |name| std::env::var_os(name).unwrap_or_default();
+    match stream.is_terminal() && variable("NO_COLOR").is_empty() && variable("TERM") != "dumb" {
+        true => format!("{style}{text}{style:#}"),
+        false => text.into(),
+    }
+}
+
+/// Prints a line such as `error[code]: message`, which is not the result.
+pub(super) fn coded(colour: AnsiColor, label: &str, code: &str, message: impl Display) {
+    super::waiting::stop();
+    let (mut stderr, style) = (std::io::stderr(), colour.on_default().bold());
+    let label = paint(&stderr, style, &harmless(&format!("{label}[{code}]")));
+    let _ = writeln!(stderr, "{label}: {}", harmless(&message.to_string()));
 }
 
 pub(super) fn json(value: &impl Serialize) -> Result<()> {
@@ -43,6 +72,7 @@ pub(super) fn content(bytes: &[u8]) -> Result<()> {
 }
 
 pub(super) fn raw(bytes: &[u8]) -> Result<()> {
+    super::waiting::stop();
     let mut stdout = std::io::stdout().lock();
     match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
         // A reader such as `head` has seen all that it wants.
@@ -59,6 +89,7 @@ pub(super) fn note(text: impl Display) {
 }
 
 pub(super) fn aside(text: &str) {
+    super::waiting::stop();
     // There is nowhere left to report that standard error has failed.
     let _ = std::io::stderr().write_all(harmless(text).as_bytes());
 }

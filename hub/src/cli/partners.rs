@@ -23,7 +23,11 @@ pub(super) enum Partner {
     #[command(mut_arg("agents", |agents| agents.required(false).required_unless_present("submit")))]
     Admit {
         /// The partner's DID, from its `lazaret id new`
-        did: Did,
+        #[arg(required_unless_present = "new_key")]
+        did: Option<Did>,
+        /// To play the partner yourself: write it a new key in this file, in place of giving a DID
+        #[arg(long, value_name = "KEYFILE", conflicts_with = "did")]
+        new_key: Option<std::path::PathBuf>,
         #[command(flatten)]
         terms: TermArgs,
         /// How long it is admitted for
@@ -44,6 +48,13 @@ pub(super) enum Partner {
     },
     /// List the partners
     List(ConfigFile),
+    /// Show a partner's or an issuer's terms, what it has used, and its appraisals check by check
+    Show {
+        /// Its name or DID
+        partner: String,
+        #[command(flatten)]
+        hub: ConfigFile,
+    },
     /// End a partner's credentials, tokens, streams, tasks and submitted agents, and its delegates'
     Revoke(Revoke),
     /// Erase the messages, artifacts, recordings and sandboxes of all a partner's tasks
@@ -138,12 +149,25 @@ impl TermArgs {
 impl Partner {
     pub(super) async fn run(self, output: Output) -> Result<()> {
         match self {
-            Self::Admit { did, terms, expires, depth, budget, submit, no_submit } => {
+            Self::Admit { did, new_key, terms, expires, depth, budget, submit, no_submit } => {
+                let did = match (did, &new_key) {
+                    (Some(did), _) => did,
+                    (None, file) => {
+                        super::setup::new_key(&file.clone().unwrap_or_default())?.did().clone()
+                    }
+                };
                 let (terms, hub) = terms.of(did, expires, depth);
                 let terms = Terms { submits: submit.or(no_submit.then(Vec::new)), ..terms };
                 let body = json!(Admit { terms, budget }).to_string();
-                output::json(&hub.ask::<Value>(Method::POST, &["partners"], body).await?)
+                let credential = hub.ask::<Value>(Method::POST, &["partners"], body).await;
+                // Nothing names the key, and left there it would refuse the corrected command.
+                new_key
+                    .iter()
+                    .filter(|_| credential.is_err())
+                    .for_each(|file| drop(std::fs::remove_file(file)));
+                output::json(&credential?)
             }
+            Self::Show { partner, hub } => super::standing::partner(&partner, &hub, output).await,
             Self::List(hub) => list(&hub, "partners", "admitted", output).await,
             Self::Revoke(revoke) => revoke.run("partners", output).await,
             Self::Erase { partner, hub } => {
@@ -226,5 +250,5 @@ async fn list(hub: &ConfigFile, kind: &str, good: &str, output: Output) -> Resul
     let header =
         ["DID", "NAME", "STATUS", "EXPIRES", "ATTESTATION", "QUOTA", "DEPTH", "SUBMITS", "AGENTS"];
     let rows: Vec<_> = [header.map(String::from)].into_iter().chain(all.iter().map(row)).collect();
-    output.result(&all, output::table(&rows))
+    output.rows(&all, output::table(&rows))
 }

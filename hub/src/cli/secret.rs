@@ -72,7 +72,7 @@ async fn list(check: bool, hub: &ConfigFile, output: Output) -> Result<()> {
     };
     let header = ["NAME", "SOURCE", "PLACE"].map(String::from);
     let rows: Vec<_> = [header].into_iter().chain(all.iter().map(row)).collect();
-    output.result(&all, output::table(&rows))?;
+    output.rows(&all, output::table(&rows))?;
     let problem =
         |secret: &Listing| Some(format!("\n  {}: {}", secret.name, secret.problem.as_ref()?));
     match all.iter().filter_map(problem).collect::<String>() {

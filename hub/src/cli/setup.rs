@@ -29,7 +29,9 @@ pub(super) fn init(dir: &Path, output: Output) -> Result<()> {
     }
     let written = files.map(|(path, _)| path.display().to_string());
     output.result(&json!({ "files": written }), written.join("\n"))?;
-    note(format!("Next, in {}: lazaret run words \"to be or not to be\"", dir.display()));
+    let place =
+        if dir == Path::new(".") { String::new() } else { format!(", in {}", dir.display()) };
+    note(format!("Next{place}: lazaret run words \"to be or not to be\""));
     Ok(())
 }
 
@@ -62,18 +64,7 @@ impl Id {
         let key = match self {
             Self::Document { keyfile, location, wba } => return document(&keyfile, &location, wba),
             Self::Show { keyfile } => crate::partner::read_key(&keyfile)?,
-            Self::New { keyfile } => {
-                let key = SigningKey::generate().map_err(Refusal::internal)?;
-                let pem = key.to_pem().map_err(Refusal::internal)?;
-                create_private(&keyfile, pem.as_bytes()).map_err(|error| match error.kind() {
-                    ErrorKind::AlreadyExists => Refusal::file(
-                        &keyfile,
-                        "it already exists; `lazaret id show` prints its DID",
-                    ),
-                    kind => Refusal::file(&keyfile, kind),
-                })?;
-                key
-            }
+            Self::New { keyfile } => new_key(&keyfile)?,
         };
         output.result(&json!({ "did": key.did() }), key.did())
     }
@@ -89,4 +80,16 @@ fn document(keyfile: &Path, location: &str, wba: bool) -> Result<()> {
     let (did, document) = written.map_err(|error| Kind::Usage.refuse(error.code(), error))?;
     note(format!("Serve this at {}, and you are {did}", did.document_url().unwrap_or_default()));
     output::json(&document)
+}
+
+pub(super) fn new_key(keyfile: &Path) -> Result<SigningKey> {
+    let key = SigningKey::generate().map_err(Refusal::internal)?;
+    let pem = key.to_pem().map_err(Refusal::internal)?;
+    create_private(keyfile, pem.as_bytes()).map_err(|error| match error.kind() {
+        ErrorKind::AlreadyExists => {
+            Refusal::file(keyfile, "it already exists; `lazaret id show` prints its DID")
+        }
+        kind => Refusal::file(keyfile, kind),
+    })?;
+    Ok(key)
 }

@@ -9,19 +9,37 @@ use serde_json::{Value, json};
 
 use super::output::{self, Output};
 use super::partners::time;
-use super::{ConfigFile, drawing};
+use super::{ConfigFile, drawing, watching};
 use crate::agents::Undone;
 use crate::config::Span;
 use crate::governance::Difference;
 use crate::log::Node;
 use crate::operator::{Client, Replay, Report};
-use crate::partner::reply;
 use crate::refusal::{Kind, Result};
 use crate::retention::Erased;
 use crate::store::{Labels, StoredEffect, Totals, Usage as Used};
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Task {
+    /// List the latest tasks
+    List(watching::List),
+    /// Print what the log says of a task, and go on until the task ends
+    Watch {
+        /// The task's id
+        task: String,
+        #[command(flatten)]
+        hub: ConfigFile,
+    },
+    /// Print what a task has answered, and go on until it ends. The log records that you did
+    Output {
+        /// The task's id
+        task: String,
+        /// A folder in which to save its files
+        #[arg(long = "output", value_name = "DIR")]
+        folder: Option<std::path::PathBuf>,
+        #[command(flatten)]
+        hub: ConfigFile,
+    },
     /// Draw a task and all that it has started, here and on other hubs
     Show {
         /// The task's id
@@ -160,6 +178,11 @@ fn report(report: Report, output: Output) -> Result<()> {
 impl Task {
     pub(super) async fn run(self, output: Output) -> Result<()> {
         match self {
+            Self::List(list) => list.run(output).await,
+            Self::Watch { task, hub } => watching::watch(&task, &hub, output).await,
+            Self::Output { task, folder, hub } => {
+                watching::print(&task, folder, &hub, output).await
+            }
             Self::Show { task, hub } => {
                 let node: Node = hub.ask(Method::GET, &["tasks", &task], "").await?;
                 output.result(&node, drawing::tree(&node))
@@ -180,16 +203,14 @@ impl Task {
             Self::Effects { task, hub } => {
                 let all: Vec<StoredEffect> =
                     hub.ask(Method::GET, &["tasks", &task, "effects"], "").await?;
-                output.result(&all, output::listing(EFFECTS, all.iter().map(row)))
+                output.rows(&all, output::listing(EFFECTS, all.iter().map(row)))
             }
             Self::Undo { task, number, hub } => {
                 let body = json!({ "number": number }).to_string();
                 let all: Vec<Undone> =
                     hub.ask(Method::POST, &["tasks", &task, "undo"], body).await?;
-                output.result(
-                    &all,
-                    output::listing(EFFECTS, all.iter().map(|one| row(&one.effect))),
-                )?;
+                output
+                    .rows(&all, output::listing(EFFECTS, all.iter().map(|one| row(&one.effect))))?;
                 let failed =
                     all.iter().find_map(|one| Some((one.effect.number, one.failure.as_ref()?)));
                 failed.map_or(Ok(()), |(number, why)| {
@@ -211,7 +232,7 @@ impl Label {
                 let rows = all.iter().map(|(holder, labels)| {
                     [holder.clone(), Vec::from_iter(labels.clone()).join(", ")]
                 });
-                output.result(&all, output::listing([&kind.to_uppercase(), "LABELS"], rows))
+                output.rows(&all, output::listing([&kind.to_uppercase(), "LABELS"], rows))
             }
             Self::Clear { store, hub } => {
                 let path = ["labels", "store", "clear"];
@@ -225,42 +246,41 @@ impl Label {
 impl Usage {
     pub(super) async fn run(self, output: Output) -> Result<()> {
         let since = (Utc::now() - self.since.0).date_naive().to_string();
-        let mut all: Vec<Used> = Client::with(&self.hub.config, async |hub| {
-            reply::json(
-                hub.request(Method::GET, &["spending"], &[("since", &since)], "".into()).await?,
-            )
-            .await
-        })
-        .await?;
+        let ask = async |hub: &Client| hub.get(&["spending"], json!({ "since": since })).await;
+        let mut all: Vec<Used> = Client::with(&self.hub.config, ask).await?;
         all.retain(|one| self.partner.as_ref().is_none_or(|partner| *partner == one.partner));
-        let row = |Used { partner, agent, used }: &Used| {
-            let Totals { tasks, cpu_us, actions, bytes_out, bytes_in, tokens_in, tokens_out, cost } =
-                used;
-            [
-                partner.clone(),
-                agent.clone(),
-                tasks.to_string(),
-                format!("{:.3} s", *cpu_us as f64 / 1e6),
-                actions.to_string(),
-                output::size(*bytes_out),
-                output::size(*bytes_in),
-                tokens_in.to_string(),
-                tokens_out.to_string(),
-                format!("{:.4}", cost.units()),
-            ]
-        };
-        let header = [
-            "PARTNER",
-            "AGENT",
-            "TASKS",
-            "CPU",
-            "ACTIONS",
-            "OUT",
-            "IN",
-            "TOKENS IN",
-            "TOKENS OUT",
-            "COST",
-        ];
-        output.result(&all, output::listing(header, all.iter().map(row)))
+        output.rows(&all, usage_table(&all))
     }
+}
+
+pub(super) fn usage_table(all: &[Used]) -> String {
+    let row = |Used { partner, agent, used }: &Used| {
+        let Totals { tasks, cpu_us, actions, bytes_out, bytes_in, tokens_in, tokens_out, cost } =
+            used;
+        [
+            partner.clone(),
+            agent.clone(),
+            tasks.to_string(),
+            format!("{:.3} s", *cpu_us as f64 / 1e6),
+            actions.to_string(),
+            output::size(*bytes_out),
+            output::size(*bytes_in),
+            tokens_in.to_string(),
+            tokens_out.to_string(),
+            format!("{:.4}", cost.units()),
+        ]
+    };
+    let header = [
+        "PARTNER",
+        "AGENT",
+        "TASKS",
+        "CPU",
+        "ACTIONS",
+        "OUT",
+        "IN",
+        "TOKENS IN",
+        "TOKENS OUT",
+        "COST",
+    ];
+    output::listing(header, all.iter().map(row))
 }

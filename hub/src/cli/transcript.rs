@@ -14,7 +14,7 @@ use crate::refusal::{Kind, Refusal, Result};
 use crate::tasks::{GUEST_KEY, INTERPRETER_KEY, PROVENANCE_EXTENSION, RESULT, STDERR, STDOUT};
 use crate::text;
 
-#[derive(Debug, Args)]
+#[derive(Debug, Default, Args)]
 pub(super) struct TaskArgs {
     /// The message, or `-` to read it from standard input
     #[arg(required_unless_present = "data")]
@@ -31,6 +31,11 @@ pub(super) struct TaskArgs {
 }
 
 impl TaskArgs {
+    /// For a task that somebody else has sent.
+    pub(super) fn saving_to(output: Option<PathBuf>) -> Self {
+        Self { output, ..Self::default() }
+    }
+
     pub(super) fn message(&self) -> Result<Message> {
         let text = match self.text.as_deref() {
             Some("-") => {

@@ -25,6 +25,7 @@ use crate::config::ClusterConfig;
 use crate::refusal::{Kind, Refusal, Result};
 use crate::state::{Folder, Keys};
 use crate::store::Store;
+use crate::telemetry::metrics;
 
 /// The code with which a replica that the others have given up ends, in order to start again.
 pub(crate) const FENCED: &str = "replica_fenced";
@@ -86,7 +87,9 @@ impl Cluster {
     /// each is first given as long to renew as this one has had.
     pub(crate) async fn remove_lapsed(&self) -> Result<()> {
         if self.steady.borrow().is_some_and(|since| since.elapsed() > self.settings.lease.0) {
-            for name in self.store.remove_lapsed().await? {
+            for (name, overdue) in self.store.remove_lapsed().await? {
+                let silent = self.settings.lease.0 + Duration::from_micros(overdue);
+                metrics::recovered("lost_replica", silent);
                 tracing::warn!(
                     replica = name,
                     "a replica's lease has run out; its tasks are taken over"
@@ -134,10 +137,16 @@ async fn pulse(
     steady: watch::Sender<Option<Instant>>,
 ) {
     let (every, mut last) = ((lease / 5).min(Duration::from_secs(2)), Instant::now());
+    let mut failing_since = None;
     while !store.fenced().is_cancelled() {
         let (address, seen) = news.borrow_and_update().clone();
         let renewed = timeout(lease / 2, store.renew(address.as_deref(), seen)).await;
         let is_in_time = matches!(renewed, Ok(Ok(()))) && last.elapsed() < lease / 2;
+        if !matches!(renewed, Ok(Ok(()))) {
+            failing_since.get_or_insert(last);
+        } else if let Some(since) = failing_since.take() {
+            metrics::recovered("store_outage", since.elapsed());
+        }
         last = Instant::now();
         steady.send_modify(|since| *since = since.or(Some(last)).filter(|_| is_in_time));
         let _ = timeout(every, news.changed()).await;

@@ -4,6 +4,7 @@ use std::ops::Deref;
 
 use lazaret_broker::Rule;
 use lazaret_policy::Effect;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Money;
@@ -13,8 +14,9 @@ use super::Money;
 #[serde(try_from = "toml::Value")]
 pub(crate) struct Egress(Entry);
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "EgressTable")]
 pub(crate) struct Entry {
     pub(crate) rule: Rule,
     pub(crate) effect: Option<Effect>,
@@ -25,7 +27,7 @@ pub(crate) struct Entry {
 }
 
 /// What takes a reversible write back. Its texts may hold placeholders. This is a stored format.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Undo {
     /// A method and a URL,

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use lazaret_broker::SecretBinding;
 use lazaret_runtime::Tier;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
@@ -17,7 +18,7 @@ use crate::refusal::Result;
 use crate::submissions::Origin;
 use crate::text;
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct AgentConfig {
     /// The table's own name.
@@ -47,6 +48,7 @@ pub(crate) struct AgentConfig {
     /// In place of the image's own, after its entrypoint.
     pub(crate) args: Option<Vec<String>>,
     #[serde(deserialize_with = "Setup::read")]
+    #[schemars(with = "Option<super::schema::WrittenSetup>")]
     pub(crate) setup: Option<Setup>,
     /// Whether microVMs are restored from one snapshot, and not each booted.
     pub(crate) snapshot: Option<bool>,
@@ -84,7 +86,7 @@ pub(crate) struct AgentConfig {
     pub(crate) methods: Vec<String>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Protocol {
     #[default]
@@ -94,7 +96,7 @@ pub(crate) enum Protocol {
     Interpreter,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum SandboxPer {
     Task,

@@ -6,6 +6,7 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use lazaret_policy::Caller;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::{Config, Size, Span};
@@ -17,7 +18,7 @@ use crate::text::quote;
 #[serde(try_from = "f64")]
 pub(crate) struct Money(pub(crate) u64);
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Budgets {
     /// For each partner by itself, and for all anonymous callers together.
@@ -26,7 +27,7 @@ pub(crate) struct Budgets {
     partners: BTreeMap<String, Budget>,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Budget {
     /// Requests to the hub.
@@ -45,7 +46,7 @@ pub(crate) struct Budget {
     pub(crate) when_spent: WhenSpent,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum WhenSpent {
     #[default]
@@ -184,9 +185,14 @@ impl Budgets {
 
     /// The operator has none.
     pub(crate) fn of(&self, caller: &Caller) -> Option<&Budget> {
-        let names = [&caller.partner, &caller.partner_name].into_iter().flatten();
-        let own = names.into_iter().find_map(|name| self.partners.get(name));
-        (caller.kind != "operator").then(|| own.unwrap_or(&self.partner))
+        let names = [&caller.partner, &caller.partner_name].map(Option::as_deref);
+        (caller.kind != "operator").then(|| self.of_partner(names))
+    }
+
+    /// By its DID, or else by its name.
+    pub(crate) fn of_partner(&self, names: [Option<&str>; 2]) -> &Budget {
+        let own = names.into_iter().flatten().find_map(|name| self.partners.get(name));
+        own.unwrap_or(&self.partner)
     }
 }
 

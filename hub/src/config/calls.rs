@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use lazaret_policy::Effect;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{AgentConfig, Config, Money};
@@ -13,8 +14,9 @@ use crate::refusal::Result;
 #[serde(try_from = "toml::Value")]
 pub(crate) struct CallRule(pub(crate) Callee);
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "CallTable")]
 pub(crate) struct Callee {
     pub(crate) agent: String,
     pub(crate) effect: Option<Effect>,
@@ -23,7 +25,7 @@ pub(crate) struct Callee {
     pub(crate) cost: Option<Money>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct PeerConfig {
     /// The one that the other hub has issued to this hub's DID.

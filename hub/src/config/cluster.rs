@@ -6,6 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use lazaret_runtime::Tier;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
@@ -17,10 +18,10 @@ use crate::store::Server;
 const ADDRESS_VARIABLE: &str = "LAZARET_CLUSTER_ADDRESS";
 
 /// A URL that may hold a password, and so is never shown.
-#[derive(Clone, PartialEq, Eq, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 pub(crate) struct Database(String);
 
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ObjectsConfig {
     /// `s3://BUCKET/PREFIX`.
@@ -31,7 +32,7 @@ pub(crate) struct ObjectsConfig {
     plain_http: bool,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct ClusterConfig {
     /// For other replicas and for workers.
@@ -48,7 +49,7 @@ pub(crate) struct ClusterConfig {
     pub(crate) wait: Span,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct WorkerConfig {
     /// One is enough: it names the others.

@@ -5,15 +5,17 @@ use std::path::PathBuf;
 
 use lazaret_attestation::{Hex, Policy};
 use lazaret_runtime::{Confidential, Platform, Reference, Tier};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::{Table, Value};
 
 use super::{AgentConfig, Config, Span};
 use crate::refusal::Result;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ConfidentialConfig {
+    #[schemars(with = "String")]
     platform: Platform,
     #[serde(default)]
     simulated: bool,
@@ -28,6 +30,7 @@ pub(super) struct ConfidentialConfig {
     #[serde(default)]
     rtmr0: BTreeMap<String, Hex<48>>,
     #[serde(default)]
+    #[schemars(with = "Policy")]
     policy: PlatformRules,
 }
 

@@ -5,14 +5,16 @@ use std::path::PathBuf;
 
 use lazaret_runtime::Gpus;
 use lazaret_vfio::{Address, Inventory, Rules};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{AgentConfig, Config, Size, Span};
 use crate::refusal::Result;
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct GpusConfig {
+    #[schemars(with = "Vec<String>")]
     pub(crate) devices: Vec<Address>,
     per_agent: Option<NonZeroUsize>,
     per_partner: Option<NonZeroUsize>,
@@ -22,7 +24,7 @@ pub(crate) struct GpusConfig {
     qemu: Option<PathBuf>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Driver {
     command: Vec<String>,

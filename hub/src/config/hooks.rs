@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use lazaret_policy::Effect;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
@@ -14,7 +15,7 @@ use crate::text;
 pub(crate) const LONGEST_HOOK: Duration = Duration::from_mins(5);
 const LONGEST_APPROVAL: Duration = Duration::from_hours(30 * 24);
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Hook {
     on: Vec<Moment>,
@@ -28,7 +29,7 @@ pub(crate) struct Hook {
     timeout: Option<Span>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Moment {
     BeforeAction,
@@ -39,7 +40,7 @@ pub(crate) enum Moment {
     Alert,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Approvals {
     pub(crate) expires: Span,
@@ -125,7 +126,7 @@ impl Config {
         }
     }
 
-    fn check_written(&self, url: &Url) -> Result<(), String> {
+    pub(super) fn check_written(&self, url: &Url) -> Result<(), String> {
         let client = self.written_client().map_err(|refusal| refusal.message)?;
         client.check(url).map_err(|error| error.to_string())
     }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use lazaret_broker::{Rule, SecretBinding};
 use lazaret_image::{Bounds, Image, Local, Reference};
+use schemars::JsonSchema;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
@@ -18,8 +19,9 @@ use super::{Config, Size, Span};
 use crate::refusal::Result;
 
 /// Where an image comes from.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(inline, !try_from, with = "String")]
 pub(crate) enum ImageSource {
     Registry(Reference),
     /// As it was written: see [`Config::local_image`].
@@ -69,7 +71,7 @@ pub(crate) fn local_image(written: &str, resolve: impl Fn(&Path) -> PathBuf) -> 
 }
 
 /// A command that runs once, and whose changes to the image are kept.
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Setup {
     pub(crate) command: Vec<String>,
@@ -81,7 +83,7 @@ pub(crate) struct Setup {
     limits: SetupLimits,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct SetupLimits {
     timeout: Option<Span>,
@@ -127,7 +129,7 @@ impl Setup {
 }
 
 /// One `[registries."host"]` table.
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct RegistryConfig {
     pub(crate) username: Option<String>,
@@ -138,7 +140,7 @@ pub(crate) struct RegistryConfig {
 }
 
 /// `[images]`.
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ImageBounds {
     size: Option<Size>,

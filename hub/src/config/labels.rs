@@ -2,6 +2,7 @@
 
 use lazaret_broker::Rule;
 use lazaret_policy::Caller;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Config;
@@ -9,7 +10,7 @@ use super::mcp::ToolRule;
 use crate::refusal::Result;
 use crate::text;
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Label {
     pub(crate) sources: Vec<Pattern>,
@@ -21,8 +22,9 @@ pub(crate) struct Label {
 }
 
 /// An egress rule, `tool:SERVER.TOOL` or `agent:NAME`.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(inline, !try_from, with = "String")]
 pub(crate) enum Pattern {
     Url(Rule),
     Tool(ToolRule),

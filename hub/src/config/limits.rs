@@ -4,11 +4,12 @@ use std::convert::identity;
 use std::num::{NonZeroU8, NonZeroU16};
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Size, Span};
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Limits {
     timeout: Option<Span>,

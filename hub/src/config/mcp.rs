@@ -6,6 +6,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use lazaret_policy::Effect;
+use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
@@ -62,14 +63,16 @@ pub(crate) struct ToolRule {
     pub(crate) undo: Option<toml::Value>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct RuleTable {
+#[schemars(rename = "ToolTable")]
+pub(super) struct RuleTable {
     tool: String,
     effect: Option<Effect>,
     #[serde(default)]
     ask: bool,
     cost: Option<f64>,
+    #[schemars(with = "Option<super::Undo>")]
     undo: Option<toml::Value>,
 }
 

@@ -14,11 +14,13 @@ mod limits;
 mod manifest;
 pub(crate) mod mcp;
 mod models;
+mod operators;
 pub(crate) mod policy;
 mod profiles;
 mod provenance;
 mod provider;
 mod remote;
+pub(crate) mod schema;
 pub(crate) mod secrets;
 mod source;
 mod submitted;
@@ -36,6 +38,7 @@ use std::time::Duration;
 
 use lazaret_attestation::Policy;
 use lazaret_net::PrivateDestination;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use url::{Host, Url};
 
@@ -50,6 +53,7 @@ pub(crate) use images::{HeldImage, ImageSource, Setup, local_image};
 pub(crate) use labels::{Label, Pattern};
 pub(crate) use limits::Limits;
 pub(crate) use models::{Api, Model, Prices};
+pub(crate) use operators::{OidcConfig, TracesConfig};
 pub(crate) use provenance::WitnessConfig;
 pub(crate) use provider::ProviderConfig;
 pub(crate) use remote::{RemoteCredential, Signer};
@@ -60,7 +64,7 @@ pub(crate) use verifying::{CollateralConfig, VerifierConfig};
 use crate::refusal::{Kind, Refusal, Result};
 use crate::text;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Config {
     pub(crate) listen: SocketAddr,
@@ -118,6 +122,9 @@ pub(crate) struct Config {
     pub(crate) objects: Option<ObjectsConfig>,
     pub(crate) cluster: ClusterConfig,
     worker: WorkerConfig,
+    pub(crate) operators: operators::OperatorsConfig,
+    pub(crate) metrics: Option<operators::MetricsConfig>,
+    pub(crate) traces: Option<TracesConfig>,
     #[serde(skip)]
     policy_text: OnceLock<crate::store::Blob>,
     #[serde(skip)]
@@ -126,14 +133,14 @@ pub(crate) struct Config {
     pub(crate) source: Source,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tls {
     pub(crate) certificate: PathBuf,
     pub(crate) key: PathBuf,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct HubLimits {
     /// The body of one request.
@@ -191,6 +198,9 @@ impl Default for Config {
             objects: None,
             cluster: Default::default(),
             worker: Default::default(),
+            operators: Default::default(),
+            metrics: None,
+            traces: None,
             policy_text: OnceLock::new(),
             written_client: OnceLock::new(),
             source: Source::default(),
@@ -282,6 +292,7 @@ impl Config {
         config.check_budgets()?;
         config.check_labels()?;
         config.check_hooks()?;
+        config.check_operators()?;
         config.check_calls()?;
         config.check_provenance()?;
         config.equip_with_models()?;
@@ -315,7 +326,7 @@ impl Config {
 
     /// The files that no sandbox may see, beside the state folder.
     pub(crate) fn hidden(&self) -> Vec<PathBuf> {
-        let key = self.tls.iter().map(|tls| self.resolve(&tls.key));
+        let key = self.tls.iter().chain(&self.operators.tls).map(|tls| self.resolve(&tls.key));
         // Replicas may share their keys through a link that leads out of the state folder.
         let keys = self.state_folder().join("keys");
         let shared = keys.is_symlink().then(|| keys.canonicalize().ok()).flatten();

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use lazaret_broker::{Rule, SecretBinding};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
 use super::{AgentConfig, Config, Money, is_plain};
 use crate::refusal::Result;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Model {
     pub(crate) api: Api,
@@ -29,7 +30,7 @@ pub(crate) struct Model {
     pub(crate) rules: Vec<Rule>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Api {
     Openai,
@@ -38,7 +39,7 @@ pub(crate) enum Api {
 }
 
 /// For a million tokens.
-#[derive(Debug, Clone, Copy, Deserialize)]
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Prices {
     pub(crate) input: Money,

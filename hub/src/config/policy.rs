@@ -6,13 +6,14 @@ use std::sync::Arc;
 use lazaret_policy::{Caller, Deed, PolicyFile, Rulebook, Ruling};
 use lazaret_provenance::Hash;
 use lazaret_runtime::Tier;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{AgentConfig, Config, Source};
 use crate::refusal::{Kind, Refusal, Result};
 use crate::text;
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub(crate) struct PolicyFiles {
     written: Vec<PathBuf>,

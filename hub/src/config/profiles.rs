@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use lazaret_policy::{Effect, Ruling, Verdict};
 use lazaret_runtime::Tier;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{AgentConfig, Budget, Config, Limits};
@@ -13,7 +14,7 @@ use crate::refusal::{Refusal, Result};
 const DEFAULT: &str = "default";
 const WEAKEST_FIRST: [Tier; 4] = [Tier::Process, Tier::Gvisor, Tier::Microvm, Tier::Confidential];
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Profile {
     tier: Tier,

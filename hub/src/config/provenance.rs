@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use lazaret_provenance::{VerifierKey, WitnessKey};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 use url::Url;
 
@@ -32,7 +33,7 @@ const RULES_OF_AGENTS: [&str; 15] = [
     "tools",
 ];
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct LogConfig {
     /// Anyone may read its checkpoints, tiles and proofs.
@@ -40,17 +41,19 @@ pub(crate) struct LogConfig {
     pub(crate) witnesses: BTreeMap<String, WitnessConfig>,
     pub(crate) witness_every: Span,
     /// The keys of the logs that this hub cosigns.
+    #[schemars(with = "Vec<String>")]
     witness_for: Vec<Parsed<VerifierKey>>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct WitnessConfig {
     pub(crate) url: Url,
+    #[schemars(with = "String")]
     pub(crate) key: Parsed<WitnessKey>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Retention {
     /// `None` keeps them until they are erased.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use lazaret_identity::Did;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
@@ -12,7 +13,7 @@ use super::{Config, Quota, is_loopback, is_plain};
 use crate::refusal::Result;
 use crate::text;
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct ProviderConfig {
     /// An OpenID issuer, exactly as its tokens write it.
@@ -34,6 +35,7 @@ pub(crate) struct ProviderConfig {
     pub(crate) agents: Vec<String>,
     pub(crate) quota: Option<Quota>,
     /// Subjects that are partners, and call on those partners' terms.
+    #[schemars(with = "BTreeMap<String, String>")]
     pub(crate) partners: BTreeMap<String, Did>,
 }
 

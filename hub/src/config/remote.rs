@@ -2,6 +2,7 @@
 
 use http::HeaderName;
 use lazaret_identity::{Did, Jwk};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// Who must have signed the agent's card or Agent Description.
@@ -13,7 +14,7 @@ pub(crate) enum Signer {
 }
 
 /// A stored secret that the hub sends to the agent.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct RemoteCredential {
     pub(crate) secret: String,
@@ -22,8 +23,9 @@ pub(crate) struct RemoteCredential {
     prefix: Option<String>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(inline, !try_from, with = "String")]
 pub(crate) struct Header(pub(crate) HeaderName);
 
 impl RemoteCredential {

@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use lazaret_net::PrivateDestination;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
@@ -18,16 +19,18 @@ pub(crate) fn credentials_folder() -> Option<PathBuf> {
     std::env::var_os("CREDENTIALS_DIRECTORY").filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "WrittenSource")]
+#[schemars(inline, !try_from, with = "WrittenSource")]
 pub(crate) enum SecretSource {
     Local(Local),
     Vault { entry: KvEntry, cache: Option<Span> },
 }
 
 /// A value that the hub's own machine has.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "WrittenLocal")]
+#[schemars(inline, !try_from, with = "WrittenLocal")]
 pub(crate) enum Local {
     File(PathBuf),
     Env(String),
@@ -35,7 +38,7 @@ pub(crate) enum Local {
     Credential(String),
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { file = \"…\" }")]
 struct WrittenSource {
     file: Option<PathBuf>,
@@ -45,7 +48,7 @@ struct WrittenSource {
     cache: Option<Span>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { file = \"…\" }")]
 struct WrittenLocal {
     file: Option<PathBuf>,
@@ -53,7 +56,7 @@ struct WrittenLocal {
     credential: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { path = \"…\", field = \"…\" }")]
 pub(crate) struct KvEntry {
     #[serde(default = "KvEntry::usual_mount")]
@@ -64,8 +67,9 @@ pub(crate) struct KvEntry {
     pub(crate) kv: KvVersion,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "i64")]
+#[schemars(inline, !try_from, with = "i64")]
 pub(crate) enum KvVersion {
     One,
     #[default]
@@ -73,12 +77,14 @@ pub(crate) enum KvVersion {
 }
 
 /// Names with slashes between them, none of which can lead elsewhere in Vault's API.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize, serde::Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, serde::Serialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(inline, !try_from, with = "String")]
 pub(crate) struct VaultPath(String);
 
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "WrittenVault")]
+#[schemars(inline, !try_from, with = "WrittenVault")]
 pub(crate) struct VaultConfig {
     pub(crate) url: Url,
     pub(crate) namespace: Option<VaultPath>,
@@ -91,7 +97,7 @@ pub(crate) enum Login {
     AppRole(AppRole),
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct WrittenVault {
     url: Url,
@@ -100,7 +106,7 @@ struct WrittenVault {
     approle: Option<AppRole>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct AppRole {
     #[serde(default = "AppRole::usual_mount")]

@@ -1,6 +1,7 @@
 //! `[submissions]`, and how a submitted agent's table is held to the checks of a written one.
 
 use lazaret_image::Bounds;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{AgentConfig, Config, Size};
@@ -11,7 +12,7 @@ use crate::text;
 /// Of the temporary folder, where an upload lies only while it is checked or loaded.
 const KEPT_FREE: u64 = 16 << 20;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct SubmissionRules {
     /// All of one partner's uploads, as they were sent.

@@ -3,14 +3,16 @@
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use crate::partner::Platform;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tee {
     #[serde(deserialize_with = "platform")]
+    #[schemars(with = "String")]
     pub(crate) platform: Platform,
     /// Files to send beside whatever the platform itself offers.
     #[serde(default)]

@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use lazaret_runtime::{Gvisor, Hypervisor, Microvm};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Config;
 use crate::refusal::Result;
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(super) struct MicrovmConfig {
     hypervisor: Hypervisor,
@@ -20,7 +21,7 @@ pub(super) struct MicrovmConfig {
     seccomp: Option<bool>,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(super) struct GvisorConfig {
     runsc: Option<PathBuf>,

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
@@ -11,7 +12,7 @@ use super::{Config, PLAIN_URL, Span, is_loopback, is_plain};
 use crate::refusal::Result;
 
 /// Each URL is the vendor's own unless it is given.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct CollateralConfig {
     /// Fetch nothing.
@@ -27,7 +28,7 @@ pub(crate) struct CollateralConfig {
 }
 
 /// Another verifier, whose EAR tokens count in place of evidence.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct VerifierConfig {
     /// As its tokens write it.

@@ -254,6 +254,11 @@ impl Accounts {
         }
     }
 
+    pub(super) fn share(&self, line: &Line) -> crate::store::Share {
+        let counted = self.counters.get(&line.counter).copied();
+        crate::store::Share::of(line.measure.key(), &line.cap.written, line.cap.most, counted)
+    }
+
     fn count(&self, line: &Line) -> u64 {
         self.counters.get(&line.counter).map_or(0, |(used, _)| *used)
     }

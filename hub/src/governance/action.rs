@@ -10,7 +10,6 @@ use http::Response;
 use lazaret_broker::{Body, Failure, Meter, Veto};
 use lazaret_policy::Effect;
 use lazaret_provenance::{Entry, Hash};
-use tokio::time::Instant;
 
 use super::accounts::{Charge, Line, Spent};
 use super::approvals::{ended, used_up};
@@ -291,7 +290,7 @@ impl Scene {
             paid: (plan.charge, taken),
             price: plan.found.cost,
             call: plan.call.clone(),
-            started: Instant::now(),
+            span: self.first.report_action(request, &plan.found.effect.to_string()),
             tally: Default::default(),
         })
     }

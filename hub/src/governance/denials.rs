@@ -68,6 +68,7 @@ impl Occupants {
         }
         let tasks = self.all();
         let first = tasks.first().ok_or_else(|| refuse("the sandbox has no live task"))?;
+        first.report_denial(attempt);
         let entry = attempt.entry(sandbox, &first.trail, tasks.iter().map(|task| &task.trail))?;
         // With the backlog, which may hold the verdict of the hook that denied it.
         first.governor.commit(Some(Intent::of(entry))).await.map(drop)

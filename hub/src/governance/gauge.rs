@@ -6,7 +6,6 @@ use bytes::Bytes;
 use http::StatusCode;
 use lazaret_broker::{Form, Meter, Veto};
 use lazaret_provenance::Hash;
-use tokio::time::Instant;
 
 use super::accounts::{Charge, Line};
 use super::tokens::{Call, Reader};
@@ -14,6 +13,7 @@ use super::{Scene, lock};
 use crate::config::{Config, Money};
 use crate::log::Event;
 use crate::store::{Labels, Totals};
+use crate::telemetry::trace::Span;
 
 #[derive(Debug)]
 pub(super) struct Gauge {
@@ -31,7 +31,7 @@ pub(super) struct Gauge {
     /// The part of that which is the rule's own price.
     pub(super) price: Money,
     pub(super) call: Option<Call>,
-    pub(super) started: Instant,
+    pub(super) span: Span,
     pub(super) tally: Mutex<Tally>,
 }
 
@@ -129,11 +129,13 @@ impl Drop for Gauge {
         let cost = Money(price.saturating_add(counted.map_or(0, |(_, cost, _)| cost)));
         // A tool call's bytes pass no meter.
         let bytes_out = if bytes_out == 0 && !unsent { paid.bytes_out } else { bytes_out };
+        status.map(|status| self.span.count("http.response.status_code", status.as_u16().into()));
+        failure.iter().for_each(|code| self.span.fail(code));
         let event = Event::ActionEnded {
             action: self.entry,
             status: status.map(|status| status.as_u16()),
             failure: failure.as_deref(),
-            wall_us: self.started.elapsed().as_micros().try_into().unwrap_or(u64::MAX),
+            wall_us: self.span.elapsed().as_micros().try_into().unwrap_or(u64::MAX),
             bytes_out,
             bytes_in,
             tokens,

@@ -138,14 +138,7 @@ impl Governor {
         let mut headers = request_signature::sign(unsigned, &[], &[&key], Utc::now())
             .map_err(|error| text(&error))?;
         if let Some(credential) = credential {
-            let secret =
-                self.secrets.get(&credential.secret).await.map_err(|error| text(&error))?;
-            let secret =
-                secret.ok_or_else(|| format!("the secret `{}` is not set", credential.secret))?;
-            let value = [credential.prefix().as_bytes(), &secret].concat();
-            let mut value = HeaderValue::from_bytes(&value).map_err(|error| text(&error))?;
-            value.set_sensitive(true);
-            headers.insert(credential.header.0.clone(), value);
+            headers.insert(credential.header.0.clone(), self.secrets.header(credential).await?);
         }
         let request =
             lazaret_net::Request::new(Method::POST, url.clone()).headers(headers).body(body);
@@ -208,10 +201,12 @@ impl Governor {
     ) -> Result<Hearing> {
         let (mut hearing, on) = (Hearing::default(), occasion.moment);
         for (name, hook) in occasion.hooks(config) {
+            let asked = std::time::Instant::now();
             let answer = self.answer_of(config, hook, occasion, &input).await;
             let (verdict, redacted) = answer.as_ref().map_or((None, false), |answer| {
                 (Some(answer.verdict), answer.body.is_some() || answer.artifacts.is_some())
             });
+            crate::telemetry::metrics::hook_heard(name, verdict, asked.elapsed());
             let event = Event::Hook { hook: name, on, verdict, redacted };
             let entry = trail.map_or_else(|| event.entry(), |trail| trail.entry(&event))?;
             self.enter_in_books(|books| books.backlog.entries.push(entry));

@@ -41,6 +41,7 @@ pub(crate) struct Subject {
     pub(crate) trail: Trail,
     pub(crate) parent: Option<Parent>,
     pub(crate) tape: Option<Tape>,
+    pub(crate) span: Arc<crate::telemetry::trace::Span>,
 }
 
 #[derive(Debug)]

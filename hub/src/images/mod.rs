@@ -2,7 +2,7 @@
 //!
 //! The cache has locks of its own, so a command can use it while a hub is serving.
 
-mod progress;
+pub(crate) mod progress;
 mod recipe;
 mod setup;
 

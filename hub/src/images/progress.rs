@@ -9,7 +9,7 @@ use lazaret_image::{Progress, Stage, Watcher};
 use crate::text::harmless;
 
 /// Several agents are loaded at once.
-static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+pub(crate) static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// Appears with the first progress, and goes when it is dropped.
 pub(super) struct Bar {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use chrono::Utc;
 use lazaret_provenance::proof::{self, Span};
 use lazaret_provenance::tile::{self, Tiles, WIDTH};
-use lazaret_provenance::{Checkpoint, Entry, Hash, Update};
+use lazaret_provenance::{Checkpoint, Entry, Hash, Record, Update};
 use tokio::sync::{Mutex, OnceCell, Semaphore};
 
 use super::Sequencer;
@@ -49,6 +49,17 @@ struct Indexing {
 pub(crate) struct Edition {
     pub(crate) checkpoint: Checkpoint,
     pub(crate) note: String,
+}
+
+/// How far the signed log and its index are behind what has been committed.
+#[derive(Debug, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+pub(crate) struct Lag {
+    /// Under the latest checkpoint.
+    pub(crate) entries: u64,
+    pub(crate) unsigned: u64,
+    pub(crate) unindexed: u64,
+    /// The age of the oldest entry that is not signed.
+    pub(crate) seconds: f64,
 }
 
 impl Edition {
@@ -110,6 +121,15 @@ impl Catalog {
     pub(crate) async fn published(&self) -> Result<Edition> {
         let busy = || Kind::Busy.refuse("log_unindexed", "the log is being indexed; try again");
         Edition::read(self.index().await?.state().await?.1.ok_or_else(busy)?)
+    }
+
+    pub(crate) async fn lag(&self) -> Result<Lag> {
+        let entries = self.store.log_head().await?.map_or(0, |head| head.size);
+        let (unsigned, oldest) = self.store.unplaced_backlog().await?;
+        let since = oldest.and_then(|text| Record::read(Hash([0; 32]), &text).time());
+        let seconds = since.map_or(0.0, |since| (Utc::now() - since).as_seconds_f64().max(0.0));
+        let unindexed = entries.saturating_sub(self.index().await?.state().await?.0);
+        Ok(Lag { entries, unsigned, unindexed, seconds })
     }
 
     async fn follow(&self) -> Result<Edition> {

@@ -13,6 +13,7 @@ use super::{Attempt, Operation, Restored};
 use crate::admission::Caller;
 use crate::agents::Used;
 use crate::config::{Moment, Money, Quota};
+use crate::console::Operator;
 use crate::governance::Tokens;
 use crate::store::{Consent, Fate, Labels};
 use crate::submissions::{Origin, Step};
@@ -57,12 +58,23 @@ pub(crate) enum Event<'a> {
         #[serde(skip_serializing_if = "Kept::is_empty")]
         kept: Kept,
     },
-    /// A request on the operators' socket, before it is carried out.
+    /// An operator's request, before it is carried out.
     Operator {
         method: &'a str,
         path: &'a str,
-        /// The Unix user that made it.
+        /// The Unix user that made it, on the socket.
         user: Option<u32>,
+        /// Who made it in the console.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        operator: Option<&'a Operator>,
+        /// `deny` if no role of theirs allows it.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        verdict: Option<&'a str>,
+    },
+    /// Somebody has proved who they are to the console. It is `deny` if they have no role.
+    SignIn {
+        operator: &'a Operator,
+        verdict: &'a str,
     },
     PartnerAdmitted {
         partner: &'a str,

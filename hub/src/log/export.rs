@@ -9,6 +9,7 @@ use lazaret_provenance::bundle::{self, Header, MARGIN, Period};
 use lazaret_provenance::proof::{self, Span};
 use lazaret_provenance::tile::Tiles;
 use lazaret_provenance::{Checkpoint, Hash};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, Question};
@@ -21,7 +22,7 @@ const PIECE: usize = 1 << 20;
 /// What is named again after this many others is given again.
 const MOST_REMEMBERED: usize = 1 << 14;
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Export {
     pub(crate) since: Option<DateTime<Utc>>,

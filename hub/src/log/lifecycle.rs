@@ -1,5 +1,6 @@
 //! What the log records of a sandbox's life. These shapes are a stored format, so they only ever grow.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Digest;
@@ -98,7 +99,7 @@ pub(crate) enum By {
 }
 
 /// How much of a checkpoint a sandbox got back.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Restored {
     Memory,

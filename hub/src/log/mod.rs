@@ -16,7 +16,7 @@ pub(crate) mod witness;
 
 pub(crate) use action::{Attempt, Governed};
 pub(crate) use activity::{Inside, Place, Seen};
-pub(crate) use catalog::Catalog;
+pub(crate) use catalog::{Catalog, Lag};
 pub(crate) use event::{Delegation, Event, Peered, Repeatable};
 pub(crate) use export::Export;
 pub(crate) use lazaret_provenance::Digest;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use lazaret_provenance::{Hash, Record};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -16,7 +17,7 @@ pub(super) const PAGE: u32 = 1000;
 const MOST_OWNERS: usize = 8192;
 
 /// What an entry must have all of.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Question {
     pub(crate) task: Option<String>,
@@ -32,11 +33,16 @@ pub(crate) struct Question {
     pub(crate) until: Option<DateTime<Utc>>,
     /// The index to start from.
     pub(crate) from: u64,
+    /// Only the last so many, up to 1,000, with the newest first.
+    pub(crate) latest: Option<u32>,
+    /// The index to stop short of.
+    pub(crate) before: Option<u64>,
 }
 
 /// An entry, with the partner and the agent that its task has.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(from = "Written", into = "Written")]
+#[schemars(inline, !from, !into, with = "Written")]
 pub(crate) struct Row {
     pub(crate) index: u64,
     pub(crate) record: Record,
@@ -44,20 +50,24 @@ pub(crate) struct Row {
     pub(crate) agent: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 struct Written {
     index: u64,
+    #[schemars(with = "String")]
     hash: Hash,
     partner: Option<String>,
     agent: Option<String>,
+    /// `allow`, `deny` or `ask`, whatever word the entry's own kind has for that.
+    verdict: Option<String>,
     entry: Value,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Page {
     pub(crate) origin: String,
     pub(crate) rows: Vec<Row>,
-    /// Where the next page starts. It is `size` once there is no more.
+    /// Where the next page starts. It is `size` once there is no more. With `latest` it is the next
+    /// page's `before`, and 0 once there is no more.
     pub(crate) next: u64,
     pub(crate) size: u64,
 }
@@ -76,14 +86,15 @@ impl Owners {
 }
 
 impl From<Written> for Row {
-    fn from(Written { index, hash, partner, agent, entry }: Written) -> Self {
+    fn from(Written { index, hash, partner, agent, entry, .. }: Written) -> Self {
         Self { index, record: Record { hash, members: entry }, partner, agent }
     }
 }
 
 impl From<Row> for Written {
-    fn from(Row { index, record, partner, agent }: Row) -> Self {
-        Self { index, hash: record.hash, partner, agent, entry: record.members }
+    fn from(row: Row) -> Self {
+        let (verdict, Row { index, record, partner, agent }) = (row.verdict().map(Into::into), row);
+        Self { index, hash: record.hash, partner, agent, verdict, entry: record.members }
     }
 }
 
@@ -234,7 +245,7 @@ impl Catalog {
     }
 
     pub(super) async fn first_with(&self, text: &str) -> Result<Option<Leaf>> {
-        let places = self.index().await?.find(&[term(text)], 0..i64::MAX as u64, 1).await?;
+        let places = self.index().await?.find(&[term(text)], 0..i64::MAX as u64, 1, false).await?;
         Ok(self.store.leaves(places).await?.pop())
     }
 
@@ -267,9 +278,15 @@ impl Catalog {
         let (index, terms, times) = (self.index().await?, question.terms(), question.times());
         let around = index.around(times.clone(), size).await?;
         let numbers: Vec<_> = terms.iter().map(|text| term(text)).collect();
-        let places =
-            index.find(&numbers, around.start.max(question.from)..around.end, PAGE).await?;
-        let next = places.get(PAGE as usize - 1).map_or(size, |last| last + 1);
+        let end = question.before.unwrap_or(size).min(around.end);
+        let within = around.start.max(question.from).min(end)..end;
+        let (most, backwards) =
+            (question.latest.unwrap_or(PAGE).clamp(1, PAGE), question.latest.is_some());
+        let places = index.find(&numbers, within, most, backwards).await?;
+        let next = match places.get(most as usize - 1) {
+            last if backwards => last.copied().unwrap_or(0),
+            last => last.map_or(size, |last| last + 1),
+        };
         let (mut found, mut owners) = (Vec::new(), Owners::default());
         for leaf in self.store.leaves(places).await? {
             let row = self.row(&leaf, &mut owners).await?;
@@ -277,6 +294,9 @@ impl Catalog {
             if terms.iter().all(|it| own.contains(it)) && times.contains(&time.timestamp_micros()) {
                 found.push((row, leaf));
             }
+        }
+        if backwards {
+            found.reverse();
         }
         Ok((found, next))
     }

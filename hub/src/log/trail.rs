@@ -40,7 +40,19 @@ impl Event<'_> {
         parent: Option<Hash>,
         simulated: bool,
     ) -> Result<Entry> {
+        self.count(simulated);
         seal(self, task, parent, simulated)
+    }
+
+    /// Every appraisal is logged, whoever made it, so this is where they are counted.
+    fn count(&self, simulated: bool) {
+        let (of, platform, verdict) = match self {
+            Self::Appraisal { platform, verdict, .. } => ("caller", platform, verdict),
+            Self::AgentAppraisal { platform, verdict, .. } => ("agent", platform, verdict),
+            Self::GuestAppraisal { platform, verdict, .. } => ("guest", platform, verdict),
+            _ => return,
+        };
+        crate::telemetry::metrics::appraised(of, platform, verdict, simulated);
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use lazaret_provenance::Record;
 use lazaret_provenance::receipt::{Hop, Summary};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -13,9 +14,12 @@ use super::receipts::Story;
 use crate::refusal::{Refusal, Result};
 
 /// One task. Its members are those of a receipt's predicate.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "TaskTree")]
 pub(crate) struct Node {
     pub(crate) facts: serde_json::Map<String, Value>,
+    /// That of a receipt.
+    #[schemars(with = "serde_json::Map<String, Value>")]
     pub(crate) summary: Summary,
     pub(crate) calls: Vec<Node>,
 }

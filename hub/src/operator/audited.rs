@@ -1,20 +1,23 @@
-//! Logs what the operator asks of the hub, and which Unix user asked, before it is done.
+//! Holds a request from the console to its roles, and logs what an operator asks before it is done.
+
+use std::sync::Arc;
 
 use axum::extract::connect_info::Connected;
 use axum::extract::{ConnectInfo, Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
 use axum::serve::IncomingStream;
-use http::Method;
 use tokio::net::UnixListener;
 
 use super::Door;
+use super::door::Via;
+use crate::console::{Operator, Right};
 use crate::log::Event;
-use crate::refusal::Result;
+use crate::refusal::{Kind, Result};
 use crate::text;
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct User(pub(super) Option<u32>);
+pub(super) struct User(Option<u32>);
 
 impl Connected<IncomingStream<'_, UnixListener>> for User {
     fn connect_info(stream: IncomingStream<'_, UnixListener>) -> Self {
@@ -22,23 +25,24 @@ impl Connected<IncomingStream<'_, UnixListener>> for User {
     }
 }
 
-/// Whether it may change something, or shows a payload or its salt.
-fn is_logged(method: &Method, path: &str) -> bool {
-    let is_revealing = path.starts_with("/v1/approvals/") || path.ends_with("/receipt");
-    method != Method::GET || is_revealing
-}
-
-pub(super) async fn record(
-    State(Door { hub, is_forwarded, .. }): State<Door>,
-    ConnectInfo(User(user)): ConnectInfo<User>,
+pub(super) async fn allow(
+    State((Door { hub, via, .. }, right)): State<(Door, Right)>,
     request: Request,
     next: Next,
 ) -> Result<Response> {
-    let (method, path) = (request.method(), text::cut(request.uri().path()));
-    if !is_forwarded && is_logged(method, &path) {
-        hub.store
-            .log(Event::Operator { method: method.as_str(), path: &path, user }.entry()?)
-            .await?;
+    let method = request.method();
+    let operator = request.extensions().get::<Arc<Operator>>().map(|it| &**it);
+    let is_allowed = via != Via::Console || operator.is_some_and(|it| it.has(right));
+
+    let is_logged = !method.is_safe() || right == Right::Read || !is_allowed;
+    if is_logged && via != Via::Replica {
+        let user = request.extensions().get().and_then(|ConnectInfo(User(user))| *user);
+        let (path, verdict) = (&text::cut(request.uri().path()), (!is_allowed).then_some("deny"));
+        let event = Event::Operator { method: method.as_str(), path, user, operator, verdict };
+        hub.store.log(event.entry()?).await?;
     }
-    Ok(next.run(request).await)
+    match is_allowed {
+        true => Ok(next.run(request).await),
+        false => Err(Kind::Forbidden.refuse("role_forbids", right.needs())),
+    }
 }

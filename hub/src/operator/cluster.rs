@@ -2,21 +2,21 @@
 
 use std::time::Duration;
 
+use axum::Json;
 use axum::body::Body;
 use axum::extract::{Path, State};
-use axum::routing::{get, post, put};
-use axum::{Json, Router};
-use bytes::Bytes;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 use tokio_util::io::ReaderStream;
 
-use super::api::{Door, read};
+use super::Door;
+use super::route::{Download, Given, Route, route};
 use crate::cluster::workers::Listed;
+use crate::console::Right::{Administer, Own, See};
 use crate::refusal::Result;
-use crate::store::Replica;
+use crate::store::{Duty, Replica};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct NewToken {
     pub(crate) uses: u32,
@@ -24,14 +24,27 @@ pub(crate) struct NewToken {
     pub(crate) expires_in: u64,
 }
 
-pub(super) fn routes() -> Router<Door> {
-    Router::new()
-        .route("/v1/replicas", get(replicas))
-        .route("/v1/workers", get(workers))
-        .route("/v1/workers/{name}/state", put(set_state))
-        .route("/v1/join-tokens", post(new_token))
-        .route("/v1/backup", post(|State(door)| backup(door, false)))
-        .route("/v1/backup-with-keys", post(|State(door)| backup(door, true)))
+#[derive(Serialize, JsonSchema)]
+struct WorkerState {
+    worker: String,
+    state: Duty,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct JoinToken {
+    token: String,
+}
+
+#[rustfmt::skip]
+pub(super) fn routes() -> Vec<Route> {
+    vec![
+        route("GET /v1/replicas", (See, "replica list"), replicas, "List a cluster's replicas"),
+        route("GET /v1/workers", (See, "worker list"), workers, "List the workers"),
+        route("PUT /v1/workers/{name}/state", (Administer, "worker drain"), set_state, "Drain, resume or revoke a worker"),
+        route("POST /v1/join-tokens", (Own, "worker token"), new_token, "Make a token with which workers join"),
+        route("POST /v1/backup", (Own, "backup"), |door| backup(door, false), "All that the hub stores, less its keys"),
+        route("POST /v1/backup-with-keys", (Own, "backup"), |door| backup(door, true), "The same with its keys"),
+    ]
 }
 
 async fn replicas(State(door): State<Door>) -> Result<Json<Vec<Replica>>> {
@@ -45,20 +58,23 @@ async fn workers(State(door): State<Door>) -> Result<Json<Vec<Listed>>> {
 async fn set_state(
     State(door): State<Door>,
     Path(name): Path<String>,
-    body: Bytes,
-) -> Result<Json<Value>> {
-    let state = read(&body)?;
+    Given(state): Given<Duty>,
+) -> Result<Json<WorkerState>> {
     let worker = door.hub.cluster.fleet.clone().set_duty(name, state).await?;
-    Ok(Json(json!({ "worker": worker, "state": state })))
+    Ok(Json(WorkerState { worker, state }))
 }
 
-async fn new_token(State(door): State<Door>, body: Bytes) -> Result<Json<Value>> {
-    let NewToken { uses, expires_in } = read(&body)?;
-    let token = door.hub.cluster.fleet.new_token(uses, Duration::from_secs(expires_in)).await?;
-    Ok(Json(json!({ "token": token })))
+async fn new_token(
+    State(door): State<Door>,
+    Given(new): Given<NewToken>,
+) -> Result<Json<JoinToken>> {
+    let token =
+        door.hub.cluster.fleet.new_token(new.uses, Duration::from_secs(new.expires_in)).await?;
+    Ok(Json(JoinToken { token: token.to_string() }))
 }
 
-async fn backup(door: Door, with_keys: bool) -> Result<Body> {
+async fn backup(State(door): State<Door>, with_keys: bool) -> Result<Download> {
     let file = tokio::fs::File::from_std(crate::backup::make(&door.hub, with_keys).await?);
-    Ok(Body::from_stream(ReaderStream::with_capacity(file, 1 << 16)))
+    let body = Body::from_stream(ReaderStream::with_capacity(file, 1 << 16));
+    Ok(Download::new("application/octet-stream", body))
 }

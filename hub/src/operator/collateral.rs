@@ -1,46 +1,59 @@
 //! The operator's routes for collateral.
 
+use axum::Json;
 use axum::extract::State;
-use axum::routing::{get, post};
-use axum::{Json, Router};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use bytes::Bytes;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::api::{Door, read};
+use super::Door;
+use super::route::{Foreign, Given, Route, route};
 use crate::appraiser::{Listed, Transferred};
+use crate::console::Right::{Own, See};
 use crate::refusal::{Kind, Refusal, Result};
 
-pub(super) fn routes() -> Router<Door> {
-    Router::new()
-        .route("/v1/collateral", get(list).post(import))
-        .route("/v1/collateral/export", get(export))
-        .route("/v1/collateral/fetch", post(fetch))
-        .route("/v1/collateral/forget", post(forget))
+/// Each file's name, and its content in base64.
+#[derive(Deserialize, JsonSchema)]
+struct Files(Vec<(String, String)>);
+
+#[derive(Serialize, JsonSchema)]
+struct Forgotten {
+    forgotten: String,
 }
 
-/// Each with its name.
-fn files(body: &[u8]) -> Result<Vec<(String, Vec<u8>)>> {
+#[rustfmt::skip]
+pub(super) fn routes() -> Vec<Route> {
+    vec![
+        route("GET /v1/collateral", (See, "collateral list"), list, "List the vendors' collateral that is stored"),
+        route("POST /v1/collateral", (Own, "collateral import"), import, "Store collateral from files"),
+        route("GET /v1/collateral/export", (Own, "collateral export"), export, "All of it, as a file that can be imported"),
+        route("POST /v1/collateral/fetch", (Own, "collateral fetch"), fetch, "Fetch what this evidence needs, or refresh all"),
+        route("POST /v1/collateral/forget", (Own, "collateral forget"), forget, "Remove one item"),
+    ]
+}
+
+fn decoded(Files(files): Files) -> Result<Vec<(String, Vec<u8>)>> {
     let decode = |(name, text): (String, String)| {
         Ok((name, STANDARD.decode(text).map_err(Refusal::invalid_params)?))
     };
-    read::<Vec<_>>(body)?.into_iter().map(decode).collect()
+    files.into_iter().map(decode).collect()
 }
 
 async fn list(State(door): State<Door>) -> Result<Json<Vec<Listed>>> {
     door.hub.appraiser.list().await.map(Json)
 }
 
-async fn export(State(door): State<Door>) -> Result<Json<Value>> {
-    door.hub.appraiser.export().await.map(Json)
+async fn export(State(door): State<Door>) -> Result<Json<Foreign<Value>>> {
+    door.hub.appraiser.export().await.map(|it| Json(Foreign(it)))
 }
 
-async fn import(State(door): State<Door>, body: Bytes) -> Result<Json<Transferred>> {
-    door.hub.appraiser.import(files(&body)?).await.map(Json)
+async fn import(State(door): State<Door>, Given(files): Given<Files>) -> Result<Json<Transferred>> {
+    door.hub.appraiser.import(decoded(files)?).await.map(Json)
 }
 
-async fn fetch(State(door): State<Door>, body: Bytes) -> Result<Json<Vec<Listed>>> {
+async fn fetch(State(door): State<Door>, Given(files): Given<Files>) -> Result<Json<Vec<Listed>>> {
     let (config, _) = door.config().await?;
     if config.collateral.offline {
         return Err(Kind::Usage
@@ -54,12 +67,11 @@ async fn fetch(State(door): State<Door>, body: Bytes) -> Result<Json<Vec<Listed>
     };
     door.hub
         .appraiser
-        .fetch_for(files(&body)?.into_iter().map(evidence).collect::<Result<_>>()?)
+        .fetch_for(decoded(files)?.into_iter().map(evidence).collect::<Result<_>>()?)
         .await
         .map(Json)
 }
 
-async fn forget(State(door): State<Door>, body: Bytes) -> Result<Json<Value>> {
-    let key: String = read(&body)?;
-    door.hub.appraiser.forget(&key).await.map(|()| Json(json!({ "forgotten": key })))
+async fn forget(State(door): State<Door>, Given(key): Given<String>) -> Result<Json<Forgotten>> {
+    door.hub.appraiser.forget(&key).await.map(|()| Json(Forgotten { forgotten: key }))
 }

@@ -1,26 +1,25 @@
-//! The operator's routes for approvals, effects, labels and usage.
+//! The operator's routes for approvals, labels and spending.
 
 use std::collections::BTreeMap;
 
-use axum::extract::{Path, Query, State};
-use axum::routing::{get, post};
-use axum::{Json, Router};
-use bytes::Bytes;
+use axum::Json;
+use axum::extract::{Path, State};
 use chrono::NaiveDate;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::Door;
-use super::api::read;
-use crate::agents::{Loader, Undone};
-use crate::config::Config;
+use super::route::{Asked, Given, Route, route};
+use crate::console::Right::{Approve, Own, Read, See};
 use crate::refusal::{Refusal, Result};
-use crate::store::{Approval, Consent, Holder, Labels, StoredEffect, Usage};
+use crate::store::{Approval, Consent, Holder, Labels, Usage};
 
 const MOST_LISTED: u32 = 1000;
 const LONGEST_NOTE: usize = 1000;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "HeldApproval")]
 pub(crate) struct Shown {
     #[serde(flatten)]
     pub(crate) approval: Approval,
@@ -28,51 +27,47 @@ pub(crate) struct Shown {
     pub(crate) held: Option<Value>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 struct Listing {
     #[serde(default)]
     all: bool,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "ApprovalAnswer")]
 struct Answer {
     note: Option<String>,
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Undoing {
-    number: Option<u32>,
+#[derive(Debug, Serialize, JsonSchema)]
+struct Cleared {
+    cleared: String,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 struct Period {
     since: NaiveDate,
 }
 
-pub(super) fn routes() -> Router<Door> {
-    Router::new()
-        .route("/v1/approvals", get(approvals))
-        .route("/v1/approvals/{id}", get(approval))
-        .route(
-            "/v1/approvals/{id}/approve",
-            post(|door, id, body| answer(Consent::Approved, door, id, body)),
-        )
-        .route(
-            "/v1/approvals/{id}/reject",
-            post(|door, id, body| answer(Consent::Rejected, door, id, body)),
-        )
-        .route("/v1/tasks/{id}/effects", get(effects))
-        .route("/v1/tasks/{id}/undo", post(undo))
-        .route("/v1/labels/{kind}", get(labelled))
-        .route("/v1/labels/store/clear", post(clear_store))
-        .route("/v1/spending", get(usage))
+#[rustfmt::skip]
+pub(super) fn routes() -> Vec<Route> {
+    let approve = |door, id, note| answer(Consent::Approved, door, id, note);
+    let reject = |door, id, note| answer(Consent::Rejected, door, id, note);
+    vec![
+        route("GET /v1/approvals", (See, "approval list"), approvals, "List what waits for an answer"),
+        route("GET /v1/approvals/{id}", (Read, "approval show"), approval, "An approval, with exactly what would be sent"),
+        route("POST /v1/approvals/{id}/approve", (Approve, "approval approve"), approve, "Let it be sent, once"),
+        route("POST /v1/approvals/{id}/reject", (Approve, "approval reject"), reject, "Refuse it"),
+        route("GET /v1/labels/{kind}", (See, "label list"), labelled, "Each store, sandbox or task that holds labelled data"),
+        route("POST /v1/labels/store/clear", (Own, "label clear"), clear_store, "Say that an outside store no longer holds any"),
+        route("GET /v1/spending", (See, "usage"), usage, "What each partner has used of each agent"),
+    ]
 }
 
 async fn approvals(
     State(Door { hub, .. }): State<Door>,
-    Query(listing): Query<Listing>,
+    Asked(listing): Asked<Listing>,
 ) -> Result<Json<Vec<Approval>>> {
     hub.store.close_stale_approvals().await?;
     hub.store.approvals(listing.all, MOST_LISTED).await.map(Json)
@@ -89,9 +84,8 @@ async fn answer(
     state: Consent,
     State(door): State<Door>,
     Path(id): Path<String>,
-    body: Bytes,
+    Given(Answer { note }): Given<Answer>,
 ) -> Result<Json<Approval>> {
-    let Answer { note } = if body.is_empty() { Answer::default() } else { read(&body)? };
     if note.as_ref().is_some_and(|note| note.len() > LONGEST_NOTE) {
         return Err(Refusal::invalid_params(format!("a note has at most {LONGEST_NOTE} bytes")));
     }
@@ -100,29 +94,6 @@ async fn answer(
         door.reload_if_serving().await?;
     }
     Ok(Json(approval))
-}
-
-async fn effects(
-    State(Door { hub, .. }): State<Door>,
-    Path(id): Path<String>,
-) -> Result<Json<Vec<StoredEffect>>> {
-    hub.store.task_standing(&id).await?.ok_or_else(|| crate::tasks::not_found(&id))?;
-    hub.store.effects(&id).await.map(Json)
-}
-
-async fn undo(
-    State(door): State<Door>,
-    Path(id): Path<String>,
-    body: Bytes,
-) -> Result<Json<Vec<Undone>>> {
-    let Undoing { number } = read(&body)?;
-    // Apart, so that an operator who hangs up leaves none half done.
-    let undoing = tokio::spawn(async move {
-        let config = Config::load(&door.hub.config_path)?;
-        door.prepare_appraiser(&config)?;
-        Loader::new(&door.hub, &config, false)?.undo(&id, number).await
-    });
-    undoing.await.map_err(Refusal::internal)?.map(Json)
 }
 
 async fn labelled(
@@ -136,14 +107,16 @@ async fn labelled(
     Ok(Json(holders))
 }
 
-async fn clear_store(State(Door { hub, .. }): State<Door>, body: Bytes) -> Result<Json<Value>> {
-    let store: String = read(&body)?;
-    hub.governor.clear_store(&store).await.map(|()| Json(json!({ "cleared": store })))
+async fn clear_store(
+    State(door): State<Door>,
+    Given(store): Given<String>,
+) -> Result<Json<Cleared>> {
+    door.hub.governor.clear_store(&store).await.map(|()| Json(Cleared { cleared: store }))
 }
 
 async fn usage(
     State(Door { hub, .. }): State<Door>,
-    Query(period): Query<Period>,
+    Asked(period): Asked<Period>,
 ) -> Result<Json<Vec<Usage>>> {
     hub.governor.flush().await?;
     hub.store.usage_since(period.since).await.map(Json)

@@ -1,19 +1,28 @@
-//! The operators' door: a Unix socket in the state folder, which only its owner can enter.
+//! The operator's API. Its door is a Unix socket in the state folder, which only its owner can enter,
+//! and the console is a second.
 //!
 //! The CLI is its client. When no hub is serving, the CLI opens the state itself for the length of
 //! one command and talks to that, so each command works the same way in both cases.
 
-mod api;
+mod agents;
+mod appraisals;
 mod audited;
 mod client;
 mod cluster;
 mod collateral;
+mod door;
 mod governance;
+mod keys;
+pub(crate) mod openapi;
+mod partners;
 mod provenance;
 mod replicas;
+mod route;
 mod sandboxes;
+mod sessions;
+mod status;
 mod submissions;
-mod tools;
+mod tasks;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -22,13 +31,19 @@ use std::time::{Duration, Instant};
 use tokio::net::{UnixListener, UnixStream};
 use tokio_util::task::AbortOnDropHandle;
 
-pub(crate) use api::{Door, RunLine};
+pub(crate) use agents::{Agents, Described, RunLine};
+pub(crate) use appraisals::Appraised;
 pub(crate) use client::Client;
 pub(crate) use cluster::NewToken;
+pub(crate) use door::{Door, for_console};
 pub(crate) use governance::Shown;
-pub(crate) use provenance::{ENTRIES, Replay, Report};
+pub(crate) use partners::Standing;
+pub(crate) use provenance::ENTRIES;
 pub(crate) use replicas::serve_forwarded;
 pub(crate) use sandboxes::{Exec, ExecLine, RECEIPT};
+pub(crate) use sessions::{Dismissal, Invitation, Link};
+pub(crate) use status::{Status, Stored, keep_history, scrape};
+pub(crate) use tasks::{Replay, Report, Timeline};
 
 use crate::config;
 use crate::hub::Hub;
@@ -80,7 +95,7 @@ pub(crate) fn open_door(
     let _ = std::fs::remove_file(&path);
     let listener = UnixListener::bind(&path).map_err(|error| Refusal::file(&path, error))?;
     let serving = serving.map(Arc::downgrade).unwrap_or_default();
-    let router = api::router(Door { hub: hub.clone(), serving, is_forwarded: false });
+    let router = door::router(Door { hub: hub.clone(), serving, via: door::Via::Socket });
     let service = router.into_make_service_with_connect_info::<audited::User>();
     Ok(AbortOnDropHandle::new(tokio::spawn(async move {
         if let Err(error) = axum::serve(listener, service).await {

@@ -1,9 +1,9 @@
-//! Each sandbox is one replica's. This lets the operator list them all, and reach any, at any replica.
+//! Each sandbox and live task is one replica's. This lets the operator reach any at any replica.
 
 use std::sync::{Arc, Weak};
 
 use axum::body::Body;
-use axum::extract::{ConnectInfo, Request, State};
+use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
 use http::Method;
@@ -12,8 +12,8 @@ use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use serde::de::DeserializeOwned;
 
-use super::api::{Door, read, router};
-use super::audited::User;
+use super::door::{Door, Via, router};
+use super::route::read;
 use crate::agents::Listed;
 use crate::cluster::link::Stream;
 use crate::cluster::{Errand, away};
@@ -21,11 +21,12 @@ use crate::hub::Hub;
 use crate::refusal::{Kind, Refusal, Result};
 use crate::retention::Erased;
 use crate::server::Reloader;
+use crate::store::Holding;
 
 /// Answers one request that another replica has logged and passed on.
 pub(crate) async fn serve_forwarded(hub: Arc<Hub>, serving: Weak<Reloader>, stream: Stream) {
-    let routes = router(Door { hub, serving, is_forwarded: true });
-    let service = TowerToHyperService::new(routes.layer(axum::Extension(ConnectInfo(User(None)))));
+    let routes = router(Door { hub, serving, via: Via::Replica });
+    let service = TowerToHyperService::new(routes);
     let _ = hyper::server::conn::http1::Builder::new()
         .serve_connection(TokioIo::new(stream), service)
         .await;
@@ -33,10 +34,14 @@ pub(crate) async fn serve_forwarded(hub: Arc<Hub>, serving: Weak<Reloader>, stre
 
 impl Door {
     fn has_others(&self) -> bool {
-        self.hub.store.is_shared() && !self.is_forwarded
+        self.hub.store.is_shared() && self.via != Via::Replica
     }
 
-    async fn pass_on(&self, address: &str, request: Request) -> Result<Response> {
+    async fn pass_on(&self, address: &str, mut request: Request) -> Result<Response> {
+        // A browser may have spoken HTTP/2, whose requests name their origin.
+        let path = request.uri().path_and_query().cloned();
+        (*request.uri_mut(), *request.version_mut()) =
+            (path.map(Into::into).unwrap_or_default(), http::Version::HTTP_11);
         let stream = self.hub.cluster.peers.open(address, Errand::Operator).await?;
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream))
             .await
@@ -117,13 +122,20 @@ impl Door {
     }
 }
 
-/// Sends a request about another replica's sandbox there. If that replica has left the cluster, this
+/// Sends a request about another replica's sandbox, or for the events of its task, there. If that replica has left the cluster, this
 /// one takes the sandbox over, to restore it from the object store or to delete it.
-pub(super) async fn find_sandbox(
+pub(super) async fn find_holder(
     State(door): State<Door>,
     request: Request,
     next: Next,
 ) -> Result<Response> {
+    let task =
+        request.uri().path().strip_prefix("/v1/tasks/").and_then(|it| it.strip_suffix("/events"));
+    if let Some(task) = task.filter(|_| door.has_others())
+        && let Holding::At(address) = door.hub.store.any_task_holder(task).await?
+    {
+        return door.pass_on(&address, request).await;
+    }
     let rest = request.uri().path().strip_prefix("/v1/sandboxes/").unwrap_or_default();
     let (given, is_whole) = rest.split_once('/').map_or((rest, true), |(name, _)| (name, false));
     if !door.has_others() || given.len() < 4 || door.hub.residents.knows(given) {

@@ -3,31 +3,29 @@
 
 use std::sync::Arc;
 
+use axum::Json;
 use axum::body::Body;
-use axum::extract::{Path, Query, State};
-use axum::response::IntoResponse;
-use axum::response::sse::{Event, Sse};
-use axum::routing::{delete, get, post};
-use axum::{Json, Router};
+use axum::extract::{Path, State};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use lazaret_runtime::{Change, Outcome};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
-use super::api::{Door, read};
+use super::Door;
+use super::route::{Download, Events, Given, Route, route};
 use crate::agents::{Checkpoint, Done, Listed, Receipt, Sandboxes};
+use crate::console::Right::{Administer, Own, See};
 use crate::refusal::{Kind, Refusal, Result};
-use crate::store::TaskUsage;
 
 /// The header in which a copy out carries its [`Receipt`], as JSON.
 pub(crate) const RECEIPT: &str = "lazaret-receipt";
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Exec {
     pub(crate) command: Vec<String>,
@@ -37,7 +35,7 @@ pub(crate) struct Exec {
 }
 
 /// One event of `lazaret sandbox exec`. Output is in base64.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum ExecLine {
     Logged(Receipt),
@@ -49,55 +47,49 @@ pub(crate) enum ExecLine {
     Failed(String),
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Spawn {
     agent: String,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "AtCheckpoint")]
 struct At {
     checkpoint: Option<u32>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Between {
     from: Option<u32>,
     to: Option<u32>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Recent {
-    agent: Option<String>,
-    last: Option<u32>,
-}
-
 type Name = Path<String>;
 type Answer<T = Done> = Result<Json<T>>;
 
-pub(super) fn routes() -> Router<Door> {
-    Router::new()
-        .route("/v1/usage", get(usage))
-        .route("/v1/sandboxes", get(list).post(spawn))
-        .route("/v1/sandboxes/{name}", delete(remove))
-        .route("/v1/sandboxes/{name}/checkpoints", get(checkpoints).post(checkpoint))
-        .route("/v1/sandboxes/{name}/checkpoints/{number}", delete(remove_checkpoint))
-        .route("/v1/sandboxes/{name}/exec", post(exec))
-        .route("/v1/sandboxes/{name}/files/{path}", get(copy_out).put(copy_in))
-        .route("/v1/sandboxes/{name}/pause", post(pause))
-        .route("/v1/sandboxes/{name}/resume", post(resume))
-        .route("/v1/sandboxes/{name}/fork", post(fork))
-        .route("/v1/sandboxes/{name}/diff", post(diff))
-        .route("/v1/sandboxes/{name}/rollback", post(roll_back))
-        .route("/v1/sandboxes/{name}/kill", post(kill))
-        .route("/v1/sandboxes/{name}/archive", post(archive))
-}
-
-fn options<T: serde::de::DeserializeOwned + Default>(body: &[u8]) -> Result<T> {
-    if body.is_empty() { Ok(T::default()) } else { read(body) }
+#[rustfmt::skip]
+pub(super) fn routes() -> Vec<Route> {
+    vec![
+        route("GET /v1/sandboxes", (See, "sandbox list"), list, "List the sandboxes"),
+        route("POST /v1/sandboxes", (Administer, "sandbox spawn"), spawn, "Start a sandbox of the operator's own"),
+        route("DELETE /v1/sandboxes/{name}", (Administer, "sandbox delete"), remove, "End a sandbox, and remove all that is saved of it"),
+        route("GET /v1/sandboxes/{name}/checkpoints", (See, "sandbox checkpoints"), checkpoints, "List a sandbox's checkpoints"),
+        route("POST /v1/sandboxes/{name}/checkpoints", (Administer, "sandbox checkpoint"), checkpoint, "Save a checkpoint"),
+        route("DELETE /v1/sandboxes/{name}/checkpoints/{number}", (Administer, "sandbox delete"), remove_checkpoint, "Remove one checkpoint"),
+        route("POST /v1/sandboxes/{name}/exec", (Own, "sandbox exec"), exec, "Run a command inside"),
+        route("GET /v1/sandboxes/{name}/files/{path}", (Own, "sandbox copy"), copy_out, "Copy a file or folder out, as a tar archive"),
+        route("PUT /v1/sandboxes/{name}/files/{path}", (Own, "sandbox copy"), copy_in, "Unpack a tar archive in a folder inside"),
+        route("POST /v1/sandboxes/{name}/pause", (Administer, "sandbox pause"), pause, "Save it, and stop it"),
+        route("POST /v1/sandboxes/{name}/resume", (Administer, "sandbox resume"), resume, "Start it again from where it was saved"),
+        route("POST /v1/sandboxes/{name}/fork", (Administer, "sandbox fork"), fork, "Start a copy of it"),
+        route("POST /v1/sandboxes/{name}/diff", (Administer, "sandbox diff"), diff, "List the files that differ between two states"),
+        route("POST /v1/sandboxes/{name}/rollback", (Administer, "sandbox rollback"), roll_back, "Take it back to a checkpoint"),
+        route("POST /v1/sandboxes/{name}/kill", (Administer, "sandbox kill"), kill, "End it without saving"),
+        route("POST /v1/sandboxes/{name}/archive", (Administer, "sandbox archive"), archive, "Pack it away"),
+    ]
 }
 
 impl Door {
@@ -112,16 +104,12 @@ impl Door {
     }
 }
 
-async fn usage(State(door): State<Door>, Query(recent): Query<Recent>) -> Answer<Vec<TaskUsage>> {
-    door.hub.store.task_usage(recent.agent.as_deref(), recent.last.unwrap_or(20)).await.map(Json)
-}
-
 async fn list(State(door): State<Door>) -> Answer<Vec<Listed>> {
     door.sandboxes().await.map(Json)
 }
 
-async fn spawn(State(door): State<Door>, body: Bytes) -> Answer {
-    let source = door.source(&read::<Spawn>(&body)?.agent)?;
+async fn spawn(State(door): State<Door>, Given(Spawn { agent }): Given<Spawn>) -> Answer {
+    let source = door.source(&agent)?;
     door.hub.residents.clone().spawn(source).await.map(Json)
 }
 
@@ -152,18 +140,27 @@ async fn resume(State(door): State<Door>, Path(name): Name) -> Answer {
     door.hub.residents.resume(&name, door.source_of(&name)?).await.map(Json)
 }
 
-async fn fork(State(door): State<Door>, Path(name): Name, body: Bytes) -> Answer {
-    let At { checkpoint } = options(&body)?;
+async fn fork(
+    State(door): State<Door>,
+    Path(name): Name,
+    Given(At { checkpoint }): Given<At>,
+) -> Answer {
     door.hub.residents.fork(&name, door.source_of(&name)?, checkpoint).await.map(Json)
 }
 
-async fn roll_back(State(door): State<Door>, Path(name): Name, body: Bytes) -> Answer {
-    let At { checkpoint } = options(&body)?;
+async fn roll_back(
+    State(door): State<Door>,
+    Path(name): Name,
+    Given(At { checkpoint }): Given<At>,
+) -> Answer {
     door.hub.residents.roll_back(&name, door.source_of(&name)?, checkpoint).await.map(Json)
 }
 
-async fn diff(State(door): State<Door>, Path(name): Name, body: Bytes) -> Answer<Vec<Change>> {
-    let Between { from, to } = options(&body)?;
+async fn diff(
+    State(door): State<Door>,
+    Path(name): Name,
+    Given(Between { from, to }): Given<Between>,
+) -> Answer<Vec<Change>> {
     door.hub.residents.diff(&name, from, to).await.map(Json)
 }
 
@@ -179,9 +176,8 @@ async fn archive(State(door): State<Door>, Path(name): Name) -> Answer {
 async fn exec(
     State(door): State<Door>,
     Path(name): Name,
-    body: Bytes,
-) -> Result<impl IntoResponse> {
-    let Exec { command, stdin } = read(&body)?;
+    Given(Exec { command, stdin }): Given<Exec>,
+) -> Result<Events<ExecLine>> {
     if command.is_empty() {
         return Err(Refusal::invalid_params("`command` needs at least the program"));
     }
@@ -201,7 +197,7 @@ async fn exec(
             _ => (ExecLine::Failed("it ended without an outcome".into()), None),
         })
     });
-    Ok(Sse::new(stream::iter([logged]).chain(rest).map(|line| Event::default().json_data(line))))
+    Ok(Events(stream::iter([logged]).chain(rest).boxed()))
 }
 
 async fn copy_in(
@@ -226,10 +222,8 @@ async fn copy_in(
 async fn copy_out(
     State(door): State<Door>,
     Path((name, path)): Path<(String, String)>,
-) -> Result<impl IntoResponse> {
+) -> Result<Download> {
     let (tar, receipt) = door.hub.residents.copy_out(&name, &path).await?;
-    let head =
-        [("content-type", "application/x-tar".into()), (RECEIPT, json!(receipt).to_string())];
     let tar = ReaderStream::with_capacity(tokio::fs::File::from_std(tar), 1 << 16);
-    Ok((head, Body::from_stream(tar)))
+    Download::new("application/x-tar", Body::from_stream(tar)).with(RECEIPT, json!(receipt))
 }

@@ -1,26 +1,27 @@
 //! The operator's routes for submitted agents.
 
+use axum::Json;
 use axum::extract::{Path, State};
-use axum::routing::{get, post};
-use axum::{Json, Router};
-use bytes::Bytes;
 use lazaret_image::Digest;
 
 use super::Door;
-use super::api::read;
+use super::route::{Download, Given, Route, route};
+use crate::console::Right::{Administer, Own, See};
 use crate::refusal::Result;
-use crate::submissions::{Grant, Listed, Manifest, Review};
+use crate::submissions::{Decision, Grant, Listed, Manifest, Rejection, Review};
 
-pub(super) fn routes() -> Router<Door> {
-    Router::new()
-        .route("/v1/submissions", get(list))
-        .route("/v1/submissions/{name}", get(review))
-        .route("/v1/submissions/{name}/archives/{digest}", get(archive))
-        .route("/v1/submissions/{name}/granted", get(granted))
-        .route("/v1/submissions/{name}/approve", post(approve))
-        .route("/v1/submissions/{name}/reject", post(reject))
-        .route("/v1/submissions/{name}/stop", post(stop))
-        .route("/v1/submissions/{name}/release", post(release))
+#[rustfmt::skip]
+pub(super) fn routes() -> Vec<Route> {
+    vec![
+        route("GET /v1/submissions", (See, "agent list"), list, "List the agents that partners have submitted"),
+        route("GET /v1/submissions/{name}", (Own, "agent show"), review, "What a version asks for, and what has changed"),
+        route("GET /v1/submissions/{name}/archives/{digest}", (Own, "agent unpack"), archive, "A version's files, as a tar archive"),
+        route("GET /v1/submissions/{name}/granted", (Own, "policy explain"), granted, "The approved manifest, and its grant"),
+        route("POST /v1/submissions/{name}/approve", (Own, "agent approve"), approve, "Let one version run"),
+        route("POST /v1/submissions/{name}/reject", (Own, "agent reject"), reject, "Turn down the pending version"),
+        route("POST /v1/submissions/{name}/stop", (Administer, "agent stop"), stop, "End an agent's tasks and sandboxes"),
+        route("POST /v1/submissions/{name}/release", (Own, "agent release"), release, "Stop an agent, remove its code and free its name"),
+    ]
 }
 
 async fn list(State(Door { hub, .. }): State<Door>) -> Json<Vec<Listed>> {
@@ -42,25 +43,25 @@ async fn granted(
 async fn archive(
     State(Door { hub, .. }): State<Door>,
     Path((name, digest)): Path<(String, Digest)>,
-) -> Result<Vec<u8>> {
-    hub.submissions.archive(&name, digest)
+) -> Result<Download> {
+    Ok(Download::new("application/x-tar", hub.submissions.archive(&name, digest)?))
 }
 
 async fn approve(
     State(door): State<Door>,
     Path(name): Path<String>,
-    body: Bytes,
+    Given(decision): Given<Decision>,
 ) -> Result<Json<Listed>> {
-    let (decision, (config, _), hub) = (read(&body)?, door.config().await?, &door.hub);
+    let ((config, _), hub) = (door.config().await?, &door.hub);
     hub.submissions.approve(&name, decision, (config, hub.residents.clone())).await.map(Json)
 }
 
 async fn reject(
     State(Door { hub, .. }): State<Door>,
     Path(name): Path<String>,
-    body: Bytes,
+    Given(rejection): Given<Rejection>,
 ) -> Result<Json<Listed>> {
-    hub.submissions.reject(&name, read(&body)?).await.map(Json)
+    hub.submissions.reject(&name, rejection).await.map(Json)
 }
 
 async fn stop(

@@ -107,13 +107,7 @@ impl Link {
             }
             Self::Remote { client, credential, secrets, speaker, sealing, hub } => {
                 if let Some(credential) = credential {
-                    let missing =
-                        || unreachable(format!("run `lazaret secret set {}`", credential.secret));
-                    let secret = secrets.get(&credential.secret).await?.ok_or_else(missing)?;
-                    let value =
-                        zeroize::Zeroizing::new([credential.prefix().as_bytes(), &secret].concat());
-                    let mut value = HeaderValue::from_bytes(&value).map_err(unreachable)?;
-                    value.set_sensitive(true);
+                    let value = secrets.header(credential).await.map_err(unreachable)?;
                     headers.insert(credential.header.0.clone(), value);
                 }
                 if let Some(sealing) = sealing {

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::local;
@@ -16,7 +17,7 @@ use crate::state::{Folder, Keeper, MasterKey, Outside, Vault, create_private};
 /// The systemd credential that stands in for the key's file.
 const CREDENTIAL: &str = "lazaret-master-key";
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Destination {
     Folder,
@@ -25,7 +26,8 @@ pub(crate) enum Destination {
 }
 
 /// The answer of `lazaret key master`.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "MasterKey")]
 pub(crate) struct Whereabouts {
     /// `folder`, `file` or `transit`.
     kind: String,

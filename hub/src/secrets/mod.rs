@@ -11,6 +11,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
@@ -38,7 +39,8 @@ pub(crate) struct Secrets {
 }
 
 /// One line of `lazaret secret list`.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Secret")]
 pub(crate) struct Listing {
     pub(crate) name: String,
     /// `store`, `file`, `env`, `credential` or `vault`.
@@ -180,5 +182,22 @@ impl Secrets {
 impl fmt::Debug for Secrets {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Secrets")
+    }
+}
+
+impl Secrets {
+    /// The value of a credential's header, or the cause for the operator.
+    pub(crate) async fn header(
+        &self,
+        credential: &crate::config::RemoteCredential,
+    ) -> Result<http::HeaderValue, String> {
+        let name = &credential.secret;
+        let secret = self.get(name).await.map_err(|refusal| refusal.message)?;
+        let missing = || format!("the secret `{name}` is not set; run `lazaret secret set {name}`");
+        let value = [credential.prefix().as_bytes(), &secret.ok_or_else(missing)?].concat();
+        let value = http::HeaderValue::from_bytes(&zeroize::Zeroizing::new(value));
+        let mut value = value.map_err(|_| format!("the secret `{name}` cannot be in a header"))?;
+        value.set_sensitive(true);
+        Ok(value)
     }
 }

@@ -1,12 +1,14 @@
-//! `lazaret serve`: opens both doors, and closes them in good order.
+//! `lazaret serve`: opens its doors, and closes them in good order.
 
 mod clustering;
 mod hosting;
 pub(crate) mod listener;
 mod reload;
+mod scraping;
 mod tee;
 mod tls;
 
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +19,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-pub(crate) use reload::{Reloader, not_serving};
+pub(crate) use reload::{Reloader, check, not_serving};
 
 use crate::agents::Site;
 use crate::config::Config;
@@ -25,7 +27,8 @@ use crate::hub::Hub;
 use crate::log::Event;
 use crate::operator::{self, Claim};
 use crate::refusal::{Kind, Refusal, Result};
-use crate::{protocols, push};
+use crate::telemetry::{Exporter, metrics};
+use crate::{console, protocols, push};
 
 /// How long running tasks may go on after the hub is told to stop.
 const DRAIN: Duration = Duration::from_secs(30);
@@ -51,8 +54,28 @@ impl Stop {
     }
 }
 
+/// The URLs of the listeners that are not for partners, where the configuration has them.
+pub(crate) struct Doors {
+    pub(crate) console: Option<String>,
+    pub(crate) metrics: Option<String>,
+}
+
+/// A listener and its real address. `key` is the setting that names it.
+pub(crate) async fn bind(address: SocketAddr, key: &str) -> Result<(TcpListener, SocketAddr)> {
+    let cannot_listen = |error| {
+        let message = format!("cannot listen on {address}: {error}; change `{key}`");
+        Kind::Failed.refuse("cannot_listen", message)
+    };
+    let socket = TcpListener::bind(address).await.map_err(cannot_listen)?;
+    let bound = socket.local_addr().map_err(cannot_listen)?;
+    Ok((socket, bound))
+}
+
 /// Serves until told to stop. `ready` is called once partners can be served.
-pub(crate) async fn serve(config_path: &Path, ready: impl FnOnce(&Hub, &Site)) -> Result<()> {
+pub(crate) async fn serve(
+    config_path: &Path,
+    ready: impl FnOnce(&Hub, &Site, Doors),
+) -> Result<()> {
     let config = Config::load(config_path)?;
     let most_tasks = config.limits.tasks.get() as usize;
     let Claim::Ours(hub) = operator::claim(config_path, most_tasks).await? else {
@@ -76,16 +99,21 @@ async fn run(
     hub: &Arc<Hub>,
     config: Config,
     listening: &mut Option<AbortOnDropHandle<()>>,
-    ready: impl FnOnce(&Hub, &Site),
+    ready: impl FnOnce(&Hub, &Site, Doors),
 ) -> Result<bool> {
     raise_file_limit();
     let hangups = signal(SignalKind::hangup()).map_err(Refusal::internal)?;
-    let cannot_listen = |error| {
-        let message = format!("cannot listen on {}: {error}; change `listen`", config.listen);
-        Kind::Failed.refuse("cannot_listen", message)
+    let (socket, bound) = bind(config.listen, "listen").await?;
+    let also = async |address: Option<SocketAddr>, key| match address {
+        Some(address) => bind(address, key).await.map(Some),
+        None => Ok(None),
     };
-    let socket = TcpListener::bind(config.listen).await.map_err(cannot_listen)?;
-    let bound = socket.local_addr().map_err(cannot_listen)?;
+    let for_operators = also(config.operators.listen, "operators.listen").await?;
+    let for_metrics = also(config.metrics.as_ref().map(|it| it.listen), "metrics.listen").await?;
+    let doors = Doors {
+        console: for_operators.as_ref().map(|(_, bound)| console::url(&config, *bound)),
+        metrics: for_metrics.as_ref().map(|(_, bound)| format!("http://{bound}/metrics")),
+    };
     let most_connections = config.limits.connections.get() as usize;
     let (did, keys) = (hub.keys.did.as_str(), &hub.keys.statement());
     let (version, replica) = (crate::VERSION, hub.cluster.name.as_deref());
@@ -104,6 +132,8 @@ async fn run(
         () = stop.requested() => return Ok(true),
     };
 
+    let instance = replica.unwrap_or(did).into();
+    let exporter = Exporter::new(hub.admission.changes(), hub.secrets.clone(), instance);
     let _hosting = hosting::start(hub.clone(), reloader.clone());
     tokio::select! {
         _ = tokio::time::timeout(SUBMITTED_START, hub.submissions.loaded(None)) => {}
@@ -120,13 +150,20 @@ async fn run(
     chores.spawn(push::deliver(hub.clone(), reloader.site.subscribe()));
     chores.spawn(reloader.clone().watch(hangups));
     chores.spawn(clustering::take_part(hub.clone(), reloader.clone()));
+    chores.spawn(exporter.clone().run());
+    chores.spawn(operator::keep_history(hub.clone(), reloader.clone()));
+    chores.spawn(console::serve(hub.clone(), reloader.clone(), for_operators));
+    if let Some((socket, _)) = for_metrics {
+        chores.spawn(scraping::serve(hub.clone(), reloader.clone(), socket));
+    }
     drop(early_door);
     let _door = operator::open_door(hub, Some(&reloader), operator::SOCKET)?;
-    ready(hub, &reloader.site());
+    metrics::recovered("start", (chrono::Utc::now() - hub.opened).to_std().unwrap_or_default());
+    ready(hub, &reloader.site(), doors);
 
     let closing = CancellationToken::new();
     let router = protocols::router(hub.clone(), reloader.site.subscribe());
-    let tls = || reloader.tls.borrow().clone().map(|acceptor| acceptor.0);
+    let tls = || reloader.tls.borrow().partners.clone();
     let serving = listener::serve(socket, tls, router, most_connections, closing.clone());
     let stopping = async {
         stop.requested().await;
@@ -142,6 +179,7 @@ async fn run(
         () = stopping => {}
         () = hub.store.fenced().cancelled() => return Ok(false),
     }
+    exporter.finish().await;
     Ok(true)
 }
 

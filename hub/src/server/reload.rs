@@ -26,7 +26,7 @@ const LOOK: Duration = Duration::from_millis(500);
 pub(crate) struct Reloader {
     hub: Arc<Hub>,
     pub(super) site: watch::Sender<Arc<Site>>,
-    pub(super) tls: watch::Sender<Option<Acceptor>>,
+    pub(super) tls: watch::Sender<Acceptors>,
     turn: Mutex<()>,
     /// Apart from the turn, so that no slow reload can hold up the end of a submitted agent.
     parts: std::sync::Mutex<Parts>,
@@ -39,12 +39,14 @@ struct Parts {
     submitted: Vec<Loaded>,
 }
 
-#[derive(Clone)]
-pub(crate) struct Acceptor(pub(super) TlsAcceptor);
+pub(super) struct Acceptors {
+    pub(super) partners: Option<TlsAcceptor>,
+    operators: Option<TlsAcceptor>,
+}
 
-impl std::fmt::Debug for Acceptor {
+impl std::fmt::Debug for Acceptors {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Acceptor")
+        f.write_str("Acceptors")
     }
 }
 
@@ -67,6 +69,10 @@ impl Reloader {
 
     pub(crate) fn site(&self) -> Arc<Site> {
         self.site.borrow().clone()
+    }
+
+    pub(crate) fn operators_tls(&self) -> Option<TlsAcceptor> {
+        self.tls.borrow().operators.clone()
     }
 
     /// The configuration in force, less the submitted agents.
@@ -96,7 +102,10 @@ impl Reloader {
         let _turn = self.turn.lock().await;
         let (before, config) = (self.site(), Config::load(&self.hub.config_path)?);
         let old = &before.config;
-        let fixed: [(&[&str], bool); 7] = [
+        let scraped_at = |config: &Config| config.metrics.as_ref().map(|it| it.listen);
+        let fixed: [(&[&str], bool); 9] = [
+            (&["operators"], config.operators.fixed() == old.operators.fixed()),
+            (&["metrics"], scraped_at(&config) == scraped_at(old)),
             (&["database"], config.database == old.database),
             (&["objects"], config.objects == old.objects),
             (&["cluster"], config.cluster == old.cluster),
@@ -163,21 +172,46 @@ impl Reloader {
     }
 }
 
+/// The partners' listener's, and the operators'.
+fn identities(config: &Config) -> Result<(Option<tls::Identity>, Option<tls::Identity>)> {
+    let read = |tls: &Option<_>, table: &[&str]| {
+        tls.as_ref().map(|tls| tls::Identity::read(config, table, tls)).transpose()
+    };
+    Ok((read(&config.tls, &["tls"])?, read(&config.operators.tls, &["operators", "tls"])?))
+}
+
+/// As much of loading as needs no state folder, sandbox or network.
+pub(crate) fn check(config: Config) -> Result<Arc<Config>> {
+    identities(&config)?;
+    for (name, agent) in &config.agents {
+        let named = [("files", agent.files.as_slice()), ("mounts", &agent.mounts)];
+        for (key, path) in named.iter().flat_map(|(key, all)| all.iter().map(move |it| (key, it))) {
+            let path = config.resolve(path);
+            let missing = |error| format!("{}: {error}", path.display());
+            path.metadata()
+                .map_err(|it| config.source.mistake(&["agents", name, key], missing(it)))?;
+        }
+    }
+    let listen = config.listen;
+    Site::empty(config.into(), listen, None).map(|site| site.config)
+}
+
 async fn load(
     hub: &Hub,
     config: Config,
     bound: std::net::SocketAddr,
     before: Option<&Site>,
-) -> Result<(Option<Acceptor>, Site)> {
+) -> Result<(Acceptors, Site)> {
     hub.submissions.check_names(&config)?;
     hub.secrets.vault.ready()?;
     let sources = hub.secrets.prepare(&config)?;
-    let identity = config.tls.as_ref().map(|tls| tls::Identity::read(&config, tls)).transpose()?;
+    let (identity, operators) = identities(&config)?;
+    let operators = operators.map(|identity| identity.acceptor(Vec::new())).transpose()?;
     let prover = tee::prover(&config, identity.as_ref()).await?;
     let mut site = Site::load(hub, config, bound, before).await?;
     site.prover = prover.map(Arc::new);
     let acceptor = |identity: tls::Identity| identity.acceptor(site.providers.client_authorities());
-    let tls = identity.map(acceptor).transpose()?.map(Acceptor);
+    let tls = Acceptors { partners: identity.map(acceptor).transpose()?, operators };
     let digest = Hash::of(&[site.config.source.text().as_bytes()]);
     let kept =
         hub.store.keep(Keeping::default().with("policy", [site.config.policy_text()])).await?;

@@ -1,4 +1,4 @@
-//! The partners' TLS, from the operator's PEM files.
+//! A listener's TLS, from the operator's PEM files.
 
 use std::sync::Arc;
 
@@ -27,8 +27,8 @@ struct KeyPossession {
 }
 
 impl Identity {
-    pub(super) fn read(config: &Config, tls: &Tls) -> Result<Self> {
-        let mistake = |key, cause: String| config.source.mistake(&["tls", key], cause);
+    pub(super) fn read(config: &Config, table: &[&str], tls: &Tls) -> Result<Self> {
+        let mistake = |key, cause: String| config.source.mistake(&[table, &[key]].concat(), cause);
         let read =
             |key, path| text::read(&config.resolve(path)).map_err(|e| mistake(key, e.message));
         let chain: Vec<_> =

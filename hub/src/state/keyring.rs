@@ -8,6 +8,7 @@ use chrono::{DateTime, SubsecRound, Utc};
 use lazaret_identity::vouch::{Purpose, VouchedKeys};
 use lazaret_identity::{Did, SigningKey, json};
 use lazaret_provenance::delegation::{Claims, Said};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
@@ -40,10 +41,13 @@ pub(crate) struct Generation {
 }
 
 /// One line of the manifest.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Key")]
 pub(crate) struct Listed {
+    #[schemars(with = "String")]
     pub(crate) purpose: Purpose,
     number: u32,
+    #[schemars(with = "String")]
     pub(crate) key: Did,
     pub(crate) created: DateTime<Utc>,
     pub(crate) retired: Option<DateTime<Utc>>,

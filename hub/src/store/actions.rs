@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use chrono::Utc;
 use lazaret_provenance::Entry;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::effects::{self, StoredEffect};
@@ -20,7 +21,7 @@ pub(crate) const COUNTER: &str = "budget ";
 /// By counter: what is used, and until when.
 pub(crate) type Counts = HashMap<String, (u64, i64)>;
 
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Totals {
     pub(crate) tasks: u64,
     pub(crate) cpu_us: u64,
@@ -32,7 +33,7 @@ pub(crate) struct Totals {
     pub(crate) cost: Money,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Usage {
     pub(crate) partner: String,
     pub(crate) agent: String,

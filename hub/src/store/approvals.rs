@@ -2,6 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use lazaret_provenance::{Entry, Hash};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::sql::{self, Arguments, Db, Query, query};
@@ -10,7 +11,7 @@ use super::{Store, Topic, decode, encode};
 use crate::log::{Event, Trail};
 use crate::refusal::Result;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Consent {
     Pending,
@@ -23,7 +24,7 @@ pub(crate) enum Consent {
 }
 
 /// What an approval is about, with no payload. This is a stored format.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Summary {
     pub(crate) agent: Option<String>,
     pub(crate) partner: Option<String>,
@@ -34,7 +35,7 @@ pub(crate) struct Summary {
     pub(crate) reason: String,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Approval {
     pub(crate) id: String,
     pub(crate) task: Option<String>,
@@ -81,6 +82,7 @@ impl Approval {
     fn entry(&self, digest: Option<Hash>) -> sql::Result<Entry> {
         let Summary { what, code, .. } = &self.summary;
         let (approval, state, note) = (self.id.as_str(), self.state, self.note.as_deref());
+        crate::telemetry::metrics::approval(state);
         let event = Event::Approval { approval, state, what, code, digest, note };
         let entry = self.trail.as_ref().map_or_else(|| event.entry(), |trail| trail.entry(&event));
         entry.map_err(sql::Error::data)

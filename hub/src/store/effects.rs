@@ -3,6 +3,7 @@
 use chrono::{DateTime, Utc};
 use lazaret_policy::Effect;
 use lazaret_provenance::{Entry, Hash};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::sql::{self, Query, query};
@@ -11,7 +12,7 @@ use super::{Store, decode, encode};
 use crate::log::{Event, Trail};
 use crate::refusal::Result;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Fate {
     Sending,
@@ -26,7 +27,7 @@ pub(crate) enum Fate {
 }
 
 /// What a write was, with no payload. This is a stored format.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Write {
     pub(crate) what: String,
     pub(crate) effect: Effect,
@@ -34,7 +35,7 @@ pub(crate) struct Write {
     pub(crate) by: String,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct StoredEffect {
     pub(crate) number: u32,
     pub(crate) state: Fate,
@@ -43,7 +44,9 @@ pub(crate) struct StoredEffect {
     pub(crate) has_undo: bool,
     #[serde(flatten)]
     pub(crate) write: Write,
+    #[schemars(with = "Option<String>")]
     pub(crate) key: Option<Hash>,
+    #[schemars(with = "String")]
     pub(crate) digest: Hash,
 }
 

@@ -56,6 +56,16 @@ impl Store {
         Ok(self.holding(lookup).await?.unwrap_or(Holding::Here))
     }
 
+    /// The same for anybody's task.
+    pub(crate) async fn any_task_holder(&self, id: &str) -> Result<Holding> {
+        let lookup = query(
+            "SELECT replica, address FROM tasks LEFT JOIN replicas ON replicas.id = replica
+             WHERE tasks.id = ? AND ended = 0",
+            (id,),
+        );
+        Ok(self.holding(lookup).await?.unwrap_or(Holding::Here))
+    }
+
     /// This replica takes it if none has it.
     pub(crate) async fn home_holder(&self, key: HomeKey) -> Result<Holding> {
         let lookup = "SELECT id, address FROM homes JOIN replicas ON id = replica WHERE key = ?";

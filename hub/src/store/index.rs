@@ -142,14 +142,19 @@ impl Index {
     }
 
     /// The first `most` places that have every one of some terms, the rarest of which comes first.
+    /// `backwards`, they are the last, from the end.
     pub(crate) async fn find(
         &self,
         terms: &[i64],
         within: Range<u64>,
         most: u32,
+        backwards: bool,
     ) -> Result<Vec<u64>> {
         let Some((first, others)) = terms.split_first() else {
-            return Ok(within.take(most as usize).collect());
+            return Ok(match backwards {
+                true => within.rev().take(most as usize).collect(),
+                false => within.take(most as usize).collect(),
+            });
         };
         let mut find = query(
             "SELECT position FROM terms AS found WHERE term = ? AND position >= ? AND position < ?",
@@ -160,7 +165,8 @@ impl Index {
                 " AND EXISTS (SELECT 1 FROM terms WHERE position = found.position AND term = ?)";
             find.push(also, (*term,));
         }
-        find.push(" ORDER BY position LIMIT ?", (most,));
+        find.push(if backwards { " ORDER BY position DESC" } else { " ORDER BY position" }, ());
+        find.push(" LIMIT ?", (most,));
         Ok(self.0.all(find).await?)
     }
 

@@ -116,6 +116,16 @@ impl Store {
             .await?)
     }
 
+    /// How many committed entries have no place in the tree yet, and the text of the oldest.
+    pub(crate) async fn unplaced_backlog(&self) -> Result<(u64, Option<String>)> {
+        let backlog = format!(
+            "SELECT entries, (SELECT text FROM log_entries WHERE id = oldest)
+             FROM (SELECT count(*) AS entries, min(id) AS oldest FROM ({}) AS it) AS backlog",
+            unplaced(self.is_shared())
+        );
+        Ok(self.readers.first(query(backlog, ())).await?.unwrap_or_default())
+    }
+
     /// Makes `ids` the last leaves under `new`, if the checkpoint is still `old`. Otherwise another
     /// replica was first, and the database is never shown the checkpoint that would fork its log.
     pub(crate) async fn place_entries(

@@ -2,6 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use lazaret_provenance::Entry;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::sql::query;
@@ -10,8 +11,9 @@ use crate::config::Quota;
 use crate::refusal::Result;
 
 /// What the operator trusts a DID to do.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+#[schemars(rename = "PartnerRole")]
 pub(crate) enum Role {
     /// Call, with a credential from the hub.
     Partner,
@@ -20,7 +22,7 @@ pub(crate) enum Role {
 }
 
 /// A partner's or issuer's present terms. They bound all its credentials, older ones too.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Partner {
     pub(crate) did: String,
     pub(crate) name: Option<String>,
@@ -40,7 +42,7 @@ pub(crate) struct Partner {
 }
 
 /// A credential that the hub issued.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Issued {
     pub(crate) id: String,
     pub(crate) partner: String,

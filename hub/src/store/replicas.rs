@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -28,7 +29,7 @@ pub(crate) struct Applicant {
     pub(crate) lease: Duration,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Replica {
     pub(crate) id: String,
     pub(crate) name: String,
@@ -159,13 +160,14 @@ impl Store {
     }
 
     /// Removes the other replicas whose leases have run out, and returns their names.
-    pub(crate) async fn remove_lapsed(&self) -> Result<Vec<String>> {
+    pub(crate) async fn remove_lapsed(&self) -> Result<Vec<(String, u64)>> {
         let lapsed = format!("SELECT id FROM replicas WHERE expires_at < {NOW} AND id != ?");
         if self.readers.first::<String>(query(lapsed.clone(), (self.replica(),))).await?.is_none() {
             return Ok(Vec::new());
         }
         let remove = format!(
-            "DELETE FROM replicas WHERE id IN ({lapsed} FOR UPDATE SKIP LOCKED) RETURNING name"
+            "DELETE FROM replicas WHERE id IN ({lapsed} FOR UPDATE SKIP LOCKED)
+             RETURNING name, {NOW} - expires_at"
         );
         let (remove, me) = (query(remove, (self.replica(),)), self.replica().to_owned());
         let removing = self.writer.write(Reach::Cluster, move |mut writing| {

@@ -2,6 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use lazaret_provenance::Entry;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::sql::query;
@@ -10,7 +11,7 @@ use super::{Store, decode, objects};
 use crate::agents::Used;
 use crate::refusal::Result;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct TaskUsage {
     pub(crate) task: String,
     pub(crate) agent: String,

@@ -4,6 +4,8 @@ use a2a::{Artifact, Task, TaskState};
 use chrono::{DateTime, Utc};
 use lazaret_provenance::Hash;
 use lazaret_provenance::receipt::Call;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::sql::{self, Query, query};
 use super::{Counterpart, Store, decode, encode};
@@ -56,6 +58,37 @@ pub(crate) struct Unfinished {
     pub(crate) counterpart: Counterpart,
     /// What [`super::Change::set_waiting`] was given.
     pub(crate) waiting: Option<String>,
+}
+
+/// A task as the operator lists it, with no payload.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub(crate) struct TaskRow {
+    /// Later tasks have higher ones.
+    pub(crate) number: u64,
+    pub(crate) id: String,
+    pub(crate) agent: String,
+    pub(crate) partner: Option<String>,
+    /// Such as `working`, `input_required` or `completed`.
+    pub(crate) state: String,
+    pub(crate) ended: bool,
+    pub(crate) updated: DateTime<Utc>,
+    /// The first task of its tree, if that is another. It may be on another hub.
+    pub(crate) root: Option<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct TaskSearch {
+    pub(crate) id: Option<String>,
+    pub(crate) agent: Option<String>,
+    /// Its name or DID, or `provider:NAME`.
+    pub(crate) partner: Option<String>,
+    /// Only those that have not ended.
+    pub(crate) live: bool,
+    /// Only those with a lower `number`.
+    pub(crate) before: Option<u64>,
+    /// 50 by default, and 1,000 at most.
+    pub(crate) limit: Option<u32>,
 }
 
 pub(super) fn state_name(state: &TaskState) -> sql::Result<String> {
@@ -176,6 +209,41 @@ impl Store {
         let find = query("SELECT number, updated_at, head, trail FROM tasks WHERE id = ?", (id,));
         let row = self.readers.first(find).await?;
         self.assemble(row.ok_or_else(|| crate::tasks::not_found(id))?, detail).await
+    }
+
+    /// Anybody's tasks, the latest to start first.
+    pub(crate) async fn task_rows(&self, search: &TaskSearch) -> Result<Vec<TaskRow>> {
+        let mut rows = query(
+            "SELECT number, id, agent, partner, state, updated_at, trail FROM tasks WHERE number < ?",
+            (search.before.unwrap_or(u64::MAX).min(i64::MAX as u64),),
+        );
+        for (column, value) in
+            [("id", &search.id), ("agent", &search.agent), ("partner", &search.partner)]
+        {
+            if let Some(value) = value {
+                rows.push(&format!(" AND {column} = ?"), (value,));
+            }
+        }
+        if search.live {
+            rows.push(" AND ended = 0", ());
+        }
+        rows.push(" ORDER BY number DESC LIMIT ?", (search.limit.unwrap_or(50).min(1000),));
+        let read = |(number, id, agent, partner, state, updated, trail): (
+            _,
+            _,
+            _,
+            _,
+            String,
+            _,
+            String,
+        )| {
+            let state: TaskState = decode(&encode(&state)?)?;
+            let (ended, state) = (state.is_terminal(), crate::tasks::state_word(&state).into());
+            let origin = decode::<Trail>(&trail)?.terms.map(|terms| terms.origin.task.clone());
+            let root = origin.filter(|origin| *origin != id);
+            Ok(TaskRow { number, id, agent, partner, state, ended, updated, root })
+        };
+        self.readers.all(rows).await?.into_iter().map(read).collect()
     }
 
     /// The tasks that one has started, in order.

@@ -217,9 +217,9 @@ async fn a_replica_that_has_been_given_up_commits_nothing(fresh: Fresh) {
     let [lapsed, other] = &fresh.hubs;
     join(lapsed, "lapsed", Duration::ZERO).await;
     join(other, "other", Duration::from_hours(1)).await;
-    assert_eq!(lapsed.remove_lapsed().await.unwrap(), [""; 0]);
+    assert_eq!(lapsed.remove_lapsed().await.unwrap(), []);
     lapsed.log(entry()).await.unwrap();
-    assert_eq!(other.remove_lapsed().await.unwrap(), ["lapsed"]);
+    assert_eq!(other.remove_lapsed().await.unwrap()[0].0, "lapsed");
     assert!(lapsed.log(entry()).await.is_err() && lapsed.fenced().is_cancelled());
     lapsed.renew(None, 0).await.unwrap();
     assert_eq!(other.replicas().await.unwrap().len(), 1);

@@ -1,6 +1,8 @@
 //! Counts tasks against budgets and quotas, in the transaction that creates each task.
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::Store;
 use super::sql::{self, Db, Query, query};
@@ -14,6 +16,31 @@ pub(crate) struct Allowance {
     pub(crate) name: String,
     pub(crate) most: u32,
     pub(crate) span: Span,
+}
+
+/// How much of a quota, or of one cap of a budget, is used in its present period.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub(crate) struct Share {
+    /// `tasks`, `actions`, `bytes_out`, `cpu` in microseconds, or `cost` in billionths.
+    pub(crate) of: String,
+    /// As it was written.
+    pub(crate) limit: String,
+    pub(crate) used: u64,
+    pub(crate) most: u64,
+    pub(crate) resets: Option<DateTime<Utc>>,
+}
+
+impl Share {
+    /// `counted` is a counter's use, and the microsecond at which that ends.
+    pub(crate) fn of(of: &str, limit: &str, most: u64, counted: Option<(u64, i64)>) -> Self {
+        let (used, ends) = counted.filter(|it| it.1 > Utc::now().timestamp_micros()).unzip();
+        let resets = ends.and_then(DateTime::from_timestamp_micros);
+        Self { of: of.into(), limit: limit.into(), used: used.unwrap_or(0), most, resets }
+    }
+
+    pub(crate) fn ratio(&self) -> f64 {
+        self.used as f64 / self.most.max(1) as f64
+    }
 }
 
 #[derive(Debug, Clone)]

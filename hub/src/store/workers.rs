@@ -2,6 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use lazaret_provenance::{Entry, Hash};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::sql::query;
@@ -10,7 +11,7 @@ use super::{Store, Topic};
 use crate::refusal::Result;
 
 /// What the operator wants of a worker.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Duty {
     Active,

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::manifest::CREDENTIAL;
@@ -11,8 +12,9 @@ use crate::refusal::{Refusal, Result};
 /// The lists in which each entry is granted or withheld by itself.
 const LISTS: [&str; 4] = ["egress", "tools", "models", "permissions"];
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "ReviewChange")]
 pub(crate) enum Change {
     Same,
     Added,
@@ -22,7 +24,8 @@ pub(crate) enum Change {
     Withheld,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "ReviewLine")]
 pub(crate) struct Line {
     pub(crate) change: Change,
     pub(crate) key: String,

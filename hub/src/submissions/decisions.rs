@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use chrono::Utc;
 use lazaret_image::Digest;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::record::{Approved, Closing, Service, Version, Versions};
@@ -14,8 +15,9 @@ use crate::refusal::{Kind, Refusal, Result};
 
 const LONGEST_NOTE: usize = 1000;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Rejection {
+    #[schemars(with = "String")]
     pub(crate) digest: Digest,
     pub(crate) note: Option<String>,
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use lazaret_broker::Rule;
 use lazaret_image::Digest;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Manifest;
@@ -14,7 +15,7 @@ use crate::refusal::{Kind, Result};
 use crate::text;
 
 /// This is a stored format, and is in the log.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Grant {
     pub(crate) profile: String,
     /// What was asked for and is not given.
@@ -29,8 +30,9 @@ pub(crate) struct Grant {
 }
 
 /// An approval as the operator sends it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Decision {
+    #[schemars(with = "String")]
     pub(crate) digest: Digest,
     pub(crate) grant: Grant,
     /// Take over none of the last approval's restrictions.

@@ -4,14 +4,16 @@ use std::collections::BTreeSet;
 
 use lazaret_identity::Did;
 use lazaret_image::Digest;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::record::{Closing, Service};
 use super::{Record, Submissions};
 use crate::refusal::Refusal;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "SubmissionState")]
 pub(crate) enum State {
     Pending,
     /// No hub is serving, or it has yet to load this version.
@@ -26,15 +28,19 @@ pub(crate) enum State {
     Released,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Submission")]
 pub(crate) struct Listed {
     pub(crate) name: String,
+    #[schemars(with = "String")]
     pub(crate) signer: Did,
     pub(crate) state: State,
     /// That of the last statement.
     pub(crate) revision: u32,
     /// The version that may run, or that the operator has stopped.
+    #[schemars(with = "Option<String>")]
     pub(crate) approved: Option<Digest>,
+    #[schemars(with = "Option<String>")]
     pub(crate) pending: Option<Digest>,
     /// What that approved version asked for and was not given.
     pub(crate) withheld: BTreeSet<String>,
@@ -43,7 +49,7 @@ pub(crate) struct Listed {
     pub(crate) problem: Option<Problem>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Problem {
     pub(crate) code: String,
     pub(crate) message: String,

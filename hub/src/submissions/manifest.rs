@@ -6,6 +6,7 @@ use std::path::Path;
 
 use lazaret_broker::Rule;
 use lazaret_image::Reference;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
@@ -41,7 +42,7 @@ const OPERATORS: &[&str] = &[
     "files",
 ];
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Manifest {
     pub(crate) name: String,
@@ -69,15 +70,16 @@ pub(crate) struct Manifest {
     pub(super) permissions: Option<Vec<String>>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+#[schemars(rename = "SubmittedProtocol")]
 enum Protocol {
     Command,
     A2a,
 }
 
 /// Where a secret is to be sent.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Wanted {
     /// Only a suggestion: the operator says which secret it is.

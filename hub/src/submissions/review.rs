@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use chrono::Utc;
 use lazaret_image::Digest;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::decisions::no_such_version;
@@ -13,7 +14,7 @@ use crate::config::Config;
 use crate::refusal::{Kind, Result};
 use crate::store::{Partner, Role};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Review {
     #[serde(flatten)]
     pub(crate) agent: Listed,
@@ -24,6 +25,7 @@ pub(crate) struct Review {
     /// The last that was given.
     pub(crate) grant: Option<Grant>,
     /// The version that the rest is about: the pending one, or else the last approved.
+    #[schemars(with = "Option<String>")]
     pub(crate) digest: Option<Digest>,
     /// As it was signed.
     pub(crate) statement: Option<String>,

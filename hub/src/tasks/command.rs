@@ -59,7 +59,7 @@ pub(super) async fn attempt(
         message.task_id = Some(player.task.clone());
     }
     let input = match input(message) {
-        Ok(input) => input,
+        Ok(input) => Input { traceparent: tenant.mandate.traceparent(), ..input },
         Err(refusal) => return Some(refusal.into()),
     };
     loop {
@@ -114,7 +114,7 @@ async fn run(
 ) -> Result<Ending> {
     let partner = mandate.pass.caller().partner.as_deref();
     let _turn = agent.turns.take(mandate.partner()).await;
-    let (sandbox, gateway) = sandboxes.take(partner, observer).await?;
+    let (sandbox, gateway) = mandate.getting_a_sandbox(sandboxes.take(partner, observer)).await?;
     let (facts, task) = (sandbox.facts(), &progress.trail.task);
     let _enrolled = sandboxes.residents.enrol(facts, &agent.name, task, partner);
     let killed = _enrolled.killed.clone();
@@ -188,7 +188,7 @@ fn input(message: Message) -> Result<Input> {
             PartContent::Url(_) | PartContent::Data(_) => {}
         }
     }
-    Ok(Input { stdin: texts.join("\n").into(), message: whole.into(), files })
+    Ok(Input { stdin: texts.join("\n").into(), message: whole.into(), files, traceparent: None })
 }
 
 #[cfg(test)]

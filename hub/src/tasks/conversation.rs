@@ -71,7 +71,11 @@ impl Conversation<'_> {
             let (line, mut exchange) = match start {
                 Start::With(first, observer) => {
                     self.let_out(&first).await?;
-                    let mut opened = Line::open(self.tenant, self.progress, observer).await?;
+                    let opening = Line::open(self.tenant, self.progress, observer);
+                    let mut opened = match self.tenant.agent.sandboxes() {
+                        Some(_) => self.tenant.mandate.getting_a_sandbox(opening).await?,
+                        None => opening.await?,
+                    };
                     let running = self.turn(&mut opened).await?;
                     opened.work().await?;
                     opened.set_terms(self.progress);

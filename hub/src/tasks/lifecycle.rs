@@ -23,7 +23,7 @@ use super::{FollowUp, Live, PROVENANCE_EXTENSION, Tasks, Turn, id, stopping};
 use crate::admission::Admitted;
 use crate::agents::Observer;
 use crate::config::Moment;
-use crate::governance::{Berth, Mandate, Parent, Subject, Tape};
+use crate::governance::{Berth, Mandate, Parent, Subject, Tape, task_span};
 use crate::log::{By, Trail, new_salt};
 use crate::refusal::{Kind, Refusal, Result};
 use crate::store::{Arrival, Change};
@@ -113,6 +113,7 @@ impl Tasks {
         };
         let (_awaited, parent) = (parent.map(Parent::await_child).transpose()?, parent.cloned());
         let subject = Subject {
+            span: task_span(&agent.name, &trail.task, admitted.trace()),
             rulebook,
             scope,
             context: context_id,
@@ -222,6 +223,7 @@ impl Tasks {
                 }
             };
             let ((), outcome) = tokio::join!(biased; mandate.flush(), finish);
+            mandate.report_end(&ending.state, &ending.code);
             if let Some((owed, entry)) = progress.owed.take().zip(outcome) {
                 self.running
                     .spawn(self.stopping.clone().run_until_cancelled_owned(owed.send(entry)));

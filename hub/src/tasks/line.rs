@@ -289,7 +289,10 @@ impl Line {
             // The first answer must come early, since it names the task that a cancel needs.
             return_immediately: Some(!self.streams() && theirs.task.is_none()),
         };
-        let headers = self.statement(&message)?;
+        let mut headers = self.statement(&message)?;
+        if let Some(Ok(value)) = self.tenant.mandate.traceparent().map(TryInto::try_into) {
+            headers.insert(crate::telemetry::trace::TRACEPARENT, value);
+        }
         let request = Box::new(SendMessageRequest {
             message,
             configuration: Some(configuration),

@@ -41,7 +41,7 @@ use feed::{Feed, Subscription};
 pub(crate) use id::belongs_to;
 pub(crate) use interpreting::{INTERPRETER_KEY, RESULT, STDERR};
 pub(crate) use progress::content_of;
-pub(crate) use reading::{is_settled, not_found};
+pub(crate) use reading::{is_settled, not_found, state_word};
 pub(crate) use replay::{REPLAYS, Replayed};
 pub(crate) use sending::Sent;
 

@@ -107,6 +107,23 @@ impl Tasks {
         Ok((task, while_admitted(admitted, later(events, Until::End))))
     }
 
+    /// Anybody's task and whatever events follow it, for the operator.
+    pub(crate) async fn overhear(&self, id: &str, _: &crate::operator::Door) -> Result<Events> {
+        let live = self.live().get(id).map(|live| live.feed.subscribe(Task::clone));
+        let task = match live {
+            Some((task, events)) if !task.status.state.is_terminal() => {
+                return Ok(follow(task, events, Until::End));
+            }
+            _ => self.store.any_task(id, Detail::ALL).await?.task,
+        };
+        Ok(stream::iter([Ok(Arc::new(StreamResponse::Task(task)))]).boxed())
+    }
+
+    /// How many tasks have not ended, and how many may.
+    pub(crate) fn load(&self) -> (usize, usize) {
+        (self.live().len(), self.most)
+    }
+
     /// Cancels a task. Canceling it again gives the same answer.
     pub(crate) async fn cancel(&self, admitted: &Admitted, id: &str) -> Result<Task> {
         if let Some(replica) = self.holder(admitted, id).await? {
@@ -152,6 +169,21 @@ impl Tasks {
 
 pub(crate) fn not_found(id: &str) -> Refusal {
     Kind::TaskNotFound.refuse("task_not_found", format!("there is no task {}", text::quote(id)))
+}
+
+/// A state as operators read and type it.
+pub(crate) fn state_word(state: &TaskState) -> &'static str {
+    match state {
+        TaskState::Unspecified => "unknown",
+        TaskState::Submitted => "submitted",
+        TaskState::Working => "working",
+        TaskState::InputRequired => "input_required",
+        TaskState::AuthRequired => "auth_required",
+        TaskState::Completed => "completed",
+        TaskState::Failed => "failed",
+        TaskState::Canceled => "canceled",
+        TaskState::Rejected => "rejected",
+    }
 }
 
 /// Whether a task in this state has ended, or needs its caller.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use a2a::{Message, Role, SendMessageRequest, SendMessageResponse, Task};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
@@ -17,7 +18,7 @@ use crate::store::Detail;
 pub(crate) const REPLAYS: &str = "replays";
 const LAST_WORDS: usize = 4096;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Replayed {
     /// The replay's own id.
     pub(crate) task: String,

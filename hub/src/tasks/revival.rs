@@ -153,7 +153,9 @@ impl Tasks {
     async fn interrupt(&self, task: &Unfinished) -> Result<()> {
         let mut progress = self.progress(task).await?;
         progress.used = Waiting::of(task).and_then(|waiting| waiting.used);
-        progress.finish(&Ending::interrupted()).await.map(drop)
+        progress.finish(&Ending::interrupted()).await?;
+        crate::telemetry::metrics::task_ended(&task.scope.agent, "failed", None);
+        Ok(())
     }
 
     async fn progress(&self, unfinished: &Unfinished) -> Result<Progress> {
@@ -189,6 +191,7 @@ impl Tasks {
                 false => None,
             };
             let subject = Subject {
+                span: crate::governance::task_span(&agent.name, &task.id, None),
                 parent: None,
                 tape,
                 rulebook: agent.rulebook.clone(),

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
 use ipnet::IpNet;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::ConfigError;
@@ -12,8 +13,9 @@ use crate::ConfigError;
 /// One entry of `allow_private`: an address or a network, on one port or on all.
 ///
 /// Written as `127.0.0.1:9000`, `[::1]:9000`, `10.0.0.0/8`, `10.1.2.0/24:443` or `fd00::/8:443`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
+#[schemars(inline, !try_from, !into, with = "String")]
 pub struct PrivateDestination {
     network: IpNet,
     port: Option<u16>,

@@ -8,6 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::HeaderValue;
 use ipnet::IpNet;
+use schemars::JsonSchema;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use url::{Host, Url};
@@ -38,8 +39,9 @@ enum Exception {
     Network(IpNet),
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 struct Written {
     url: String,
     #[serde(default)]
@@ -171,5 +173,19 @@ impl<'de> Deserialize<'de> for Proxy {
         }
 
         deserializer.deserialize_any(UrlOrTable)
+    }
+}
+
+impl schemars::JsonSchema for Proxy {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Proxy".into()
+    }
+
+    fn json_schema(all: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({ "anyOf": [{ "type": "string" }, all.subschema_for::<Written>()] })
     }
 }

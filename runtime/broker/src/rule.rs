@@ -270,6 +270,20 @@ impl From<Rule> for String {
     }
 }
 
+impl schemars::JsonSchema for Rule {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Rule".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({ "type": "string", "examples": ["GET https://api.example.com/v1/*"] })
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::commands::Command;
@@ -12,7 +13,7 @@ use crate::agents::Used;
 use crate::log::Restored;
 use crate::refusal::Result;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Condition {
     Running,
@@ -24,7 +25,8 @@ pub(crate) enum Condition {
     Gone,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Sandbox")]
 pub(crate) struct Listed {
     pub(crate) name: String,
     pub(crate) agent: String,
@@ -53,7 +55,7 @@ pub(crate) struct Listed {
 }
 
 /// What an operation did, and the sandbox after it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Done {
     #[serde(rename = "sandbox")]
     pub(crate) after: Listed,

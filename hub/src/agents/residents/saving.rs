@@ -112,6 +112,7 @@ impl Held {
             shelf::apart(place.clone(), move || shelf.prepare(&name, number)).await?;
             let memory = patiently(running.server.save(&place)).await?.has_memory();
             let size = shelf::apart(place.clone(), move || Ok(shelf::size(&place))).await?;
+            crate::telemetry::metrics::sandbox_saved(&self.state().record.tier, memory, size);
             let checkpoint =
                 Checkpoint { number, created: Utc::now(), memory, pinned, named: false, size };
             self.commit(None, |record| {

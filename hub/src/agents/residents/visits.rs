@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use lazaret_provenance::{Hash, Salt};
 use lazaret_runtime::Run;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
@@ -17,9 +18,12 @@ use crate::log::{Digest, Operation, new_salt};
 use crate::refusal::Result;
 
 /// With this the operator can show later what a log entry's hashes stand for.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Logged")]
 pub(crate) struct Receipt {
+    #[schemars(with = "String")]
     pub(crate) entry: Hash,
+    #[schemars(with = "String")]
     pub(crate) salt: Salt,
 }
 

@@ -16,6 +16,7 @@ use rmcp::service::{
 };
 use rmcp::transport::streamable_http_client::StreamableHttpError;
 use rmcp::transport::{DynamicTransportError, Transport};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -50,7 +51,8 @@ pub(super) struct Session {
 }
 
 /// What a server offers now.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "ToolListing")]
 pub(crate) struct Listing {
     pub(crate) tools: Tools,
     /// Why each of the others cannot be offered.

@@ -19,6 +19,15 @@ use crate::submissions::{Listed, Rejection};
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Agent {
+    /// List the hub's agents, or show what one may reach
+    Describe {
+        /// The agent's name
+        name: Option<String>,
+        #[command(flatten)]
+        hub: ConfigFile,
+    },
+    /// Print the signed Agent Card that a serving hub publishes
+    Card(Named),
     /// As a partner: sign an agent, and send it to a hub for approval
     Submit(owner::Submit),
     /// List submitted agents: your own on the hub at this URL, or as its operator all of them
@@ -88,6 +97,14 @@ impl Named {
 impl Agent {
     pub(super) async fn run(self, output: Output) -> Result<()> {
         let after = match self {
+            Self::Describe { name, hub } => {
+                return super::standing::agents(name.as_deref(), &hub, output).await;
+            }
+            Self::Card(Named { name, hub }) => {
+                let card: serde_json::Value =
+                    hub.ask(Method::GET, &["agents", &name, "card"], "").await?;
+                return output::json(&card);
+            }
             Self::Submit(submit) => return submit.run(output).await,
             Self::Logs(own) => return own.logs(output).await,
             Self::Show(agent) => return review::show(&agent, output).await,
@@ -135,5 +152,5 @@ fn list(all: &[Listed], output: Output) -> Result<()> {
         ]
     };
     let header = ["NAME", "STATE", "APPROVED", "PENDING", "SIGNER", "NOTE"];
-    output.result(&all, output::listing(header, all.iter().map(row)))
+    output.rows(&all, output::listing(header, all.iter().map(row)))
 }

@@ -120,7 +120,7 @@ impl Credential {
                 };
                 let header = ["ID", "STATUS", "EXPIRES", "BUDGET", "PARTNER"].map(String::from);
                 let rows: Vec<_> = [header].into_iter().chain(all.iter().map(row)).collect();
-                output.result(&all, output::table(&rows))
+                output.rows(&all, output::table(&rows))
             }
             Self::Revoke { id, issuer, hub } => {
                 let (text, body) =

@@ -17,6 +17,7 @@ use lazaret_provenance::{Checkpoint, Update};
 use serde_json::Value;
 
 pub(super) use measure::Measure;
+pub(super) use query::line;
 pub(super) use verify::{check_bundle, rejected};
 
 use super::ConfigFile;
@@ -29,7 +30,6 @@ pub(super) enum Log {
     /// Print the log or one period of it: as a bundle that can be verified, as OCSF or as W3C PROV
     Export(export::Export),
     /// Find entries, or the tasks that they belong to
-    #[command(after_help = query::EXAMPLE)]
     Query(query::Query),
     /// Print the public keys that verify the log, one on each line, the newest first
     Key {

@@ -46,6 +46,10 @@ fn class(row: &Row) -> Class {
         ("token_issued" | "refusal" | "appraisal", _) => {
             (3002, 1, json!({ "user": user(row), "service": service }))
         }
+        ("sign_in", _) => {
+            let [name, uid] = ["operator/name", "operator/subject"].map(|it| record.text(it));
+            (3002, 1, json!({ "user": { "name": name, "uid": uid }, "service": service }))
+        }
         ("partner_admitted" | "issuer_trusted" | "secret_set" | "credential_lodged", _) => {
             managed(1)
         }

@@ -17,8 +17,6 @@ use crate::partner::reply;
 use crate::refusal::Result;
 use crate::text::harmless;
 
-pub(super) const EXAMPLE: &str = "Which tasks sent customer data outside last quarter?\n  \
-     lazaret log query --label customer --outside --during last-quarter --tasks";
 /// A table is held in memory, to align it.
 const TABLE_ROWS: usize = 1000;
 const COLUMNS: [&str; 10] =
@@ -67,6 +65,9 @@ pub(in crate::cli) struct Query {
     /// The most rows [default: 1000 in a table, and otherwise all]
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
+    /// Only the last so many entries, the newest first
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1000))]
+    latest: Option<u32>,
     #[command(flatten)]
     hub: ConfigFile,
 }
@@ -116,7 +117,7 @@ impl Filters {
             outside,
             since,
             until,
-            from: 0,
+            ..Question::default()
         })
     }
 }
@@ -213,6 +214,20 @@ fn cells(row: &Row) -> [String; 10] {
     ]
 }
 
+/// One entry of a task that the reader knows.
+pub(in crate::cli) fn line(row: &Row) -> String {
+    let [time, kind, _, _, _, verdict, code, to, labels, secrets] = cells(row);
+    let own =
+        ["method", "what", "tier", "hook"].map(|name| row.record.text(name).unwrap_or_default());
+    let words = [&verdict, &code]
+        .map(String::as_str)
+        .into_iter()
+        .chain(own)
+        .chain([&*to, &labels, &secrets]);
+    let details = spaced(words.filter(|word| !word.is_empty())).replace(['\n', '\t'], " ");
+    format!("{time}  {kind:12}  {details}").trim_end().into()
+}
+
 fn gather(tasks: &mut HashMap<String, (u64, Gathered)>, row: &Row) {
     for task in row.tasks() {
         let (_, all) = match tasks.entry(task.into()) {
@@ -244,7 +259,7 @@ pub(super) async fn each(
         let page = page(hub, &question).await?;
         // What is logged meanwhile must not keep this from ending.
         (question.from, size) = (page.next, size.min(page.size));
-        if !take(&page)? {
+        if !take(&page)? || question.latest.is_some() {
             break;
         }
     }
@@ -255,6 +270,7 @@ impl Query {
     pub(super) async fn run(self, output: Output) -> Result<()> {
         let (question, format) =
             (self.filters.question()?, if output.json { Format::Json } else { self.format });
+        let question = Question { latest: self.latest, ..question };
         Client::with(&self.hub.config, async |hub| {
             if self.tasks {
                 return list_tasks(hub, question, format, self.limit).await;

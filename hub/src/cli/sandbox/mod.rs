@@ -140,12 +140,12 @@ impl Sandbox {
             Self::Copy(command) => command.run(output).await,
             Self::List(hub) => {
                 let all: Vec<Listed> = hub.ask(Method::GET, &["sandboxes"], "").await?;
-                output.result(&all, tables::sandboxes(&all))
+                output.rows(&all, tables::sandboxes(&all))
             }
             Self::Checkpoints(Named { name, hub }) => {
                 let path = ["sandboxes", &name, "checkpoints"];
                 let all: Vec<Checkpoint> = hub.ask(Method::GET, &path, "").await?;
-                output.result(&all, tables::checkpoints(&all))
+                output.rows(&all, tables::checkpoints(&all))
             }
             Self::Usage { agent, last, hub } => {
                 let last = last.to_string();
@@ -156,7 +156,7 @@ impl Sandbox {
                         .await
                 })
                 .await?;
-                output.result(&all, tables::usage(&all))
+                output.rows(&all, tables::usage(&all))
             }
             Self::Diff { sandbox, from, to } => {
                 let all: Vec<Changed> =

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use lazaret_runtime::PublicKey;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -43,7 +44,8 @@ pub(crate) struct Fleet {
 }
 
 /// One line of `lazaret worker list`.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Worker")]
 pub(crate) struct Listed {
     pub(crate) name: String,
     pub(crate) state: Duty,

@@ -134,6 +134,13 @@ impl Spread {
         self.agent.saves_memory()
     }
 
+    /// How many sandboxes are warm on all workers, and how many should be.
+    pub(crate) fn stock(&self) -> (usize, usize) {
+        let slots = self.slots().clone();
+        let ready = slots.iter().filter_map(|slot| Some(slot.loaded()?.ok()?.stock().0));
+        (ready.sum(), slots.len() * self.size)
+    }
+
     fn suitable(&self) -> Vec<Arc<Connected>> {
         let mut workers = self.fleet.now();
         workers.retain(|worker| worker.is_active() && self.needs.are_met_by(&worker.offer));

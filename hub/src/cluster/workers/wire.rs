@@ -6,6 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use lazaret_provenance::Hash;
 use lazaret_runtime::{Platform, PublicKey, Tier};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::refusal::{Kind, Refusal, Result};
@@ -29,10 +30,11 @@ pub(crate) struct Hello {
     pub(crate) offer: Offer,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Offer {
     pub(crate) tiers: Vec<Tier>,
     /// Its platform, and whether that is simulated.
+    #[schemars(with = "Option<(String, bool)>")]
     pub(crate) tee: Option<(Platform, bool)>,
     pub(crate) gpus: u32,
     pub(crate) sandboxes: u32,
@@ -60,7 +62,7 @@ pub(crate) enum Purpose {
 }
 
 /// Over all the hubs that it works for.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Load {
     pub(crate) free: u32,
     pub(crate) waiting: u32,

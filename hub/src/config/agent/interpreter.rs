@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use lazaret_runtime::Tier;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{AgentConfig, Protocol};
@@ -20,7 +21,7 @@ pub(crate) static INTERPRETER_TOOLS: LazyLock<Tools> = LazyLock::new(|| {
 });
 
 /// What the short rules say of each of an interpreter's commands.
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Commands {
     pub(crate) ask: bool,

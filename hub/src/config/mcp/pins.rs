@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use lazaret_identity::json;
 use lazaret_provenance::Hash;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -20,9 +21,10 @@ pub(crate) const LONGEST_TOOL_NAME: usize = 128;
 pub(crate) type Tools = BTreeMap<String, Definition>;
 
 /// All that a server says about one tool.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Definition {
+    #[schemars(with = "String")]
     pub(crate) digest: Hash,
     pub(crate) definition: Value,
 }

@@ -1,6 +1,7 @@
 //! Says where a replay first departs from its recording.
 
 use a2a::Part;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Ended;
@@ -10,7 +11,7 @@ use crate::text;
 /// The bytes that are shown on each side of a difference.
 const AROUND: usize = 40;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Difference {
     /// `request`, `request_body`, `not_recorded`, `artifact`, `state` or `message`.
     pub(crate) kind: String,

@@ -30,6 +30,8 @@ pub(crate) struct Recorder {
     before: AtomicU32,
     size: AtomicUsize,
     writing: TaskTracker,
+    /// Some reply is missing, so a replay will stop there.
+    has_gaps: std::sync::atomic::AtomicBool,
 }
 
 /// One action. Dropping it stores what is known by then.
@@ -146,18 +148,22 @@ impl Tap for Take {
 
 impl Drop for Take {
     fn drop(&mut self) {
+        let answer = self.exchange.as_ref().map(|exchange| &exchange.answer);
+        self.recorder
+            .has_gaps
+            .fetch_or(matches!(answer, None | Some(Answer::NotRecorded)), Relaxed);
         let Some(Ok(mut row)) = self.exchange.take().map(|it| serde_json::to_vec(&it)) else {
             return;
         };
         row.push(b'\n');
         row.append(&mut self.body);
-        let (task, number, writing) =
-            (self.task.clone(), self.number, self.recorder.writing.token());
+        let (task, number, recorder) = (self.task.clone(), self.number, self.recorder.clone());
+        let writing = recorder.writing.token();
         // A replay says so if a row is missing, and the store reports its own failures.
-        self.task
-            .governor
-            .settling
-            .spawn(async move { (task.write(number, &row).await, writing).0 });
+        self.task.governor.settling.spawn(async move {
+            recorder.has_gaps.fetch_or(task.write(number, &row).await.is_err(), Relaxed);
+            drop(writing);
+        });
     }
 }
 
@@ -172,9 +178,12 @@ impl Mandate {
     pub(crate) async fn record_end(&self, ended: impl FnOnce() -> Ended) -> Result<()> {
         let Some(Tape::Recording(recorder)) = &self.tape else { return Ok(()) };
         recorder.writing.close();
-        let _ = tokio::time::timeout(PATIENCE, recorder.writing.wait()).await;
+        let is_written = tokio::time::timeout(PATIENCE, recorder.writing.wait()).await.is_ok();
         let actions = recorder.before.load(Relaxed) + 1..=recorder.last.load(Relaxed);
         let last = Last { v: FORMAT, actions, labels: self.labels(), ended: ended() };
-        self.write(END, &serde_json::to_vec(&last).map_err(Refusal::internal)?).await
+        let stored = self.write(END, &serde_json::to_vec(&last).map_err(Refusal::internal)?).await;
+        let is_complete = is_written && stored.is_ok() && !recorder.has_gaps.load(Relaxed);
+        crate::telemetry::metrics::recorded(is_complete);
+        stored
     }
 }

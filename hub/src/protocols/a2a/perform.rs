@@ -85,7 +85,9 @@ impl Exchange {
         };
         let admitted = match &request.sandbox {
             Some(from) => {
-                Box::pin(hub.admission.admit_call(site, agent, from.parent.clone())).await
+                let admitted = Box::pin(hub.admission.admit_call(site, agent, from.parent.clone()));
+                let trace = crate::telemetry::trace::Context::of(&request.headers);
+                admitted.await.map(|admitted| admitted.traced(trace))
             }
             None => hub.admission.admit(site, agent, request.signed()).await,
         };

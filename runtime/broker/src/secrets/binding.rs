@@ -1,6 +1,7 @@
 //! How the operator says where a secret may go, and in what form.
 
 use http::{HeaderName, header};
+use schemars::JsonSchema;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
@@ -14,10 +15,12 @@ use crate::origin::{Origin, Scheme};
 ///
 /// It goes in `Authorization`, or in another `header` or a `query` parameter. With `oauth` it is a
 /// client secret and a token goes there instead, and with `aws` it signs the request.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "Written")]
+#[schemars(inline, !try_from, with = "Written")]
 pub struct SecretBinding {
     secret: SecretName,
+    #[schemars(with = "Vec<String>")]
     pub(super) hosts: Vec<Origin>,
     pub(super) prefix: String,
     pub(super) usage: Usage,
@@ -30,17 +33,21 @@ pub(super) enum Usage {
     Signature(Box<Aws>),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(inline, !try_from, with = "String")]
 pub(super) struct SecretName(pub(super) String);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 struct Written {
     secret: SecretName,
     #[serde(deserialize_with = "hosts")]
+    #[schemars(with = "Vec<String>")]
     hosts: Vec<Origin>,
     #[serde(default, deserialize_with = "header_name")]
+    #[schemars(with = "Option<String>")]
     header: Option<HeaderName>,
     query: Option<String>,
     #[serde(default)]

@@ -12,6 +12,7 @@ use bytes::Bytes;
 use http::{HeaderValue, Method, StatusCode, header};
 use lazaret_net::{Client, Request};
 use percent_encoding::percent_encode;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::time::Instant;
 use url::Url;
@@ -40,8 +41,9 @@ const ERRORS: [&str; 7] = [
     "unsupported_grant_type",
 ];
 
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 pub(super) struct OAuth {
     token_url: Endpoint,
     client_id: String,
@@ -55,20 +57,23 @@ pub(super) struct OAuth {
     subject_audience: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(inline, !try_from, with = "String")]
 struct Endpoint(Url);
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(inline)]
 enum Grant {
     #[default]
     ClientCredentials,
     TokenExchange,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(inline)]
 enum ClientAuth {
     #[default]
     Basic,

@@ -8,6 +8,7 @@ use aws_lc_rs::{digest, hmac};
 use chrono::{DateTime, Utc};
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use percent_encoding::{percent_decode_str, percent_encode};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 use zeroize::Zeroizing;
@@ -26,8 +27,9 @@ const UNSIGNED: [&str; 2] = ["UNSIGNED-PAYLOAD", "STREAMING-UNSIGNED-PAYLOAD-TRA
 /// These sign a path as it stands. All others tidy it and escape it a second time.
 const LIKE_S3: [&str; 4] = ["s3", "s3-object-lambda", "s3-outposts", "s3express"];
 
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(inline)]
 pub(super) struct Aws {
     pub(super) key_id: SecretName,
     pub(super) session_token: Option<SecretName>,
