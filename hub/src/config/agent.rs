@@ -27,58 +27,90 @@ pub(crate) struct AgentConfig {
     /// Set for an agent that a partner has submitted, and that the file does not name.
     #[serde(skip)]
     pub(crate) submitted: Option<Arc<Origin>>,
+    /// What it does, for its card.
     pub(crate) description: String,
+    /// Its version, for its card.
     pub(crate) version: Option<String>,
+    /// Tags for its card and the directory, which policies see too.
     pub(crate) tags: Vec<String>,
+    /// The policy under `[attestation]` that its callers must satisfy.
     pub(crate) attestation: Option<String>,
+    /// Callers need no credential.
     pub(crate) public: bool,
+    /// Bounds on its tasks and sandboxes.
     pub(crate) limits: Limits,
     /// Tasks that run at once. Others wait their turn.
     pub(crate) concurrency: Option<NonZeroU16>,
+    /// Treat a repeated `messageId` as a retry. On by default.
     deduplicate: Option<bool>,
     /// For all of its tasks together.
     pub(crate) budget: Budget,
+    /// For each task by itself.
     pub(crate) task_budget: Budget,
     /// How often a command is run again after it or the hub has crashed.
     pub(crate) retries: u8,
+    /// Its callers get receipts. On by default.
     receipts: Option<bool>,
 
+    /// The program and its arguments, as the sandbox sees them.
     pub(crate) command: Vec<String>,
     pub(crate) image: Option<ImageSource>,
     /// In place of the image's own, after its entrypoint.
     pub(crate) args: Option<Vec<String>>,
+    /// A command that changes the image, once.
     #[serde(deserialize_with = "Setup::read")]
     #[schemars(with = "Option<super::schema::WrittenSetup>")]
     pub(crate) setup: Option<Setup>,
     /// Whether microVMs are restored from one snapshot, and not each booted.
     pub(crate) snapshot: Option<bool>,
+    /// How the hub speaks to it. By default it is a command: text in, text out.
     pub(crate) protocol: Protocol,
+    /// A folder, read-only at /agent.
     pub(crate) files: Option<PathBuf>,
+    /// Host paths, read-only at the same place. Not with an `image`.
     pub(crate) mounts: Vec<PathBuf>,
+    /// Variables for its environment.
     pub(crate) env: BTreeMap<String, String>,
+    /// The sandbox's boundary. `microvm` and `confidential` need an `image`.
     pub(crate) tier: Tier,
+    /// How many GPUs each of its virtual machines gets.
     pub(crate) gpus: Option<u8>,
+    /// What loads the GPUs' driver.
     pub(crate) driver: Option<super::gpus::Driver>,
+    /// What it may reach, such as `GET https://api.example.com/items/*`. All else is denied.
     pub(crate) egress: Vec<Egress>,
+    /// Variables that hold a placeholder, which the broker swaps for a secret.
     pub(crate) secrets: BTreeMap<String, SecretBinding>,
+    /// The tools of `[mcp]` servers that it may call.
     pub(crate) tools: Vec<super::mcp::ToolRule>,
     /// The names of the `[models]` that it may call.
     pub(crate) models: Vec<String>,
+    /// The agents that it may call.
     pub(super) calls: Vec<super::calls::CallRule>,
     /// Keep what its actions are answered, so that a task can be replayed.
     pub(crate) record: bool,
+    /// The table under `[profiles]` that sets its tier and limits.
     pub(crate) profile: Option<String>,
+    /// A file in which its author declares what it needs.
     pub(crate) manifest: Option<PathBuf>,
+    /// Start the command in the pool, where it waits on standard input.
     pub(crate) prestart: bool,
     /// Sandboxes kept ready.
     pub(crate) pool: Option<u16>,
+    /// Which tasks share a sandbox. Callers never do.
     pub(crate) sandbox_per: Option<SandboxPer>,
+    /// For an interpreter: the rules for what callers send it to run.
     pub(crate) commands: interpreter::Commands,
 
+    /// The address of a remote agent, in place of `command`.
     pub(crate) url: Option<Url>,
+    /// Where calls go, if the remote agent's card names another origin than `url`.
     pub(crate) endpoint: Option<Url>,
+    /// Who must have signed the remote agent's card: a DID, or a public JWK.
     pub(crate) signer: Option<Signer>,
+    /// A stored secret to send to the remote agent.
     pub(crate) credential: Option<RemoteCredential>,
+    /// For an agent on another hub: the credential that it has issued to this one.
     pub(crate) peer: Option<super::PeerConfig>,
     /// The policy that the agent itself must satisfy. `attestation` is for its callers.
     pub(crate) must_attest: Option<String>,

@@ -34,15 +34,19 @@ pub(crate) struct Budget {
     pub(crate) requests: Caps<Count>,
     /// Tasks that have not ended.
     pub(crate) tasks: Option<NonZeroU32>,
+    /// Requests, tools' calls and other actions of agents.
     pub(crate) actions: Caps<Count>,
+    /// The URLs, headers and bodies that agents send.
     pub(crate) bytes_out: Caps<Size>,
-    /// In microseconds.
+    /// The sandboxes' processor time, such as `2h/d`. It is counted in microseconds.
     pub(crate) cpu: Caps<Span>,
+    /// Rules' `cost` and models' tokens, in the currency of your prices.
     pub(crate) cost: Caps<Money>,
     /// The same action, again and again.
     pub(crate) repeats: Caps<Count>,
     /// The bytes out at which a task is frozen.
     pub(crate) spike: Caps<Size>,
+    /// Whether an action past `actions`, `bytes_out` or `cost` is denied or waits for an approval.
     pub(crate) when_spent: WhenSpent,
 }
 

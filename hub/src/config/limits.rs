@@ -12,26 +12,43 @@ use super::{Size, Span};
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Limits {
+    /// The work on one message.
     timeout: Option<Span>,
+    /// All of a sandbox's processes, and the files in its writable folders.
     memory: Option<Size>,
+    /// Processes and threads at once.
     processes: Option<u32>,
-    /// In ten seconds.
+    /// New processes in ten seconds.
     forks: Option<u32>,
+    /// The writable folders together.
     disk: Option<Size>,
+    /// What one task produces; at most 128MiB.
     output: Option<Size>,
+    /// The processors of a virtual machine.
     cpus: Option<NonZeroU8>,
-    /// In each second.
+    /// Bytes a second from each disk of a virtual machine.
     io: Option<Size>,
+    /// How long a task waits for its caller.
     input: Option<Span>,
+    /// How long a sandbox is kept with no task.
     idle: Option<Span>,
+    /// After running this long, a sandbox takes no new task.
     age: Option<Span>,
+    /// How many sandboxes may be running, beside the pool.
     sandboxes: Option<NonZeroU16>,
+    /// How long a microVM's tasks wait for input before it goes to disk.
     suspend: Option<Span>,
+    /// How many microVMs may be on disk for that reason.
     suspended: Option<u16>,
+    /// How many checkpoints may be kept of one sandbox.
     checkpoints: Option<NonZeroU16>,
+    /// How many of an interpreter's contexts each partner may have.
     contexts: Option<NonZeroU16>,
+    /// How long a saved sandbox stays on disk unused.
     saved: Option<Span>,
+    /// How many other tasks one task may start.
     calls: Option<u8>,
+    /// How many calls may follow one from another.
     depth: Option<u8>,
 }
 

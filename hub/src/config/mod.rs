@@ -67,9 +67,11 @@ use crate::text;
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Config {
+    /// The partners' address. Off loopback it needs `tls` or `behind_proxy`.
     pub(crate) listen: SocketAddr,
     /// The address that partners use, where it is not `listen`.
     pub(crate) public_url: Option<Url>,
+    /// The certificate and key with which partners are served HTTPS.
     pub(crate) tls: Option<Tls>,
     /// The confidential VM that the hub itself runs in.
     pub(crate) tee: Option<tee::Tee>,
@@ -77,53 +79,89 @@ pub(crate) struct Config {
     pub(crate) behind_proxy: bool,
     /// The `host:port` for gRPC, where it is not that of the public URL.
     pub(crate) grpc_address: Option<String>,
+    /// The private addresses that rules and URLs in this file may reach.
     pub(crate) allow_private: Vec<PrivateDestination>,
     /// For URLs that come from a caller, and not from this file.
     pub(crate) allow_private_untrusted: Vec<PrivateDestination>,
+    /// PEM files of further certificate authorities to trust in what the hub sends.
     pub(crate) ca_files: Vec<PathBuf>,
+    /// A company proxy for all that the hub sends.
     pub(crate) proxy: Option<lazaret_net::Proxy>,
+    /// How long a bearer token lasts; at most 24h.
     pub(crate) token_lifetime: Span,
+    /// How long an EAR token or a remote agent's proof lasts; at most 24h.
     pub(crate) attestation_lifetime: Span,
     /// How long a DID's document or a provider's keys are believed.
     pub(crate) did_cache: Span,
-    /// How long an issuer's status list is.
+    /// How long an issuer's status list is believed at most.
     pub(crate) status_cache: Span,
     /// Accept the `DIDWba` header of old ANP clients, which binds no method, path or body.
     pub(crate) anp_legacy_header: bool,
+    /// Identity providers that vouch for callers: OIDC, SPIFFE or client certificates.
     pub(crate) providers: BTreeMap<String, ProviderConfig>,
+    /// Bounds on the hub as a whole.
     pub(crate) limits: HubLimits,
+    /// The agents, each served at /agents/NAME/.
     pub(crate) agents: BTreeMap<String, AgentConfig>,
+    /// Attestation policies, by the names that agents and partners' terms use.
     attestation: BTreeMap<String, Policy>,
+    /// Where the vendors' certificates and revocation lists come from.
     pub(crate) collateral: CollateralConfig,
     /// The policies under which partners can be appraised for other relying parties.
     pub(crate) appraise_for_others: Vec<String>,
+    /// Other verifiers whose EAR tokens are believed.
     pub(crate) verifiers: BTreeMap<String, VerifierConfig>,
+    /// The hypervisor and kernel of the `microvm` tier.
     microvm: tiers::MicrovmConfig,
+    /// The program and platform of the `gvisor` tier.
     gvisor: tiers::GvisorConfig,
+    /// The TEE and firmware of the `confidential` tier.
     confidential: Option<confidential::ConfidentialConfig>,
+    /// The devices that are passed through to virtual machines.
     pub(crate) gpus: gpus::GpusConfig,
+    /// The login for each registry of images, by its host.
     registries: BTreeMap<String, images::RegistryConfig>,
+    /// Bounds on an image.
     images: images::ImageBounds,
+    /// The files of Cedar policies.
     policies: policy::PolicyFiles,
+    /// Risk profiles, which set an agent's tier and limits.
     profiles: BTreeMap<String, profiles::Profile>,
+    /// The MCP servers whose tools agents may be given.
     pub(crate) mcp: BTreeMap<String, mcp::ServerConfig>,
     /// The secrets that come from elsewhere than the store.
     pub(crate) secrets: BTreeMap<String, secrets::SecretSource>,
+    /// The Vault from which secrets are read.
     pub(crate) vault: Option<secrets::VaultConfig>,
+    /// How long an approval waits, and who is told of it.
     pub(crate) approvals: hooks::Approvals,
+    /// Your own checks, as programs or URLs.
     pub(crate) hooks: BTreeMap<String, Hook>,
+    /// What partners may spend.
     pub(crate) budgets: budgets::Budgets,
+    /// Kinds of data: where each comes from, and where it may go.
     pub(crate) labels: BTreeMap<String, Label>,
+    /// The language models that agents may be given, with their prices.
     pub(crate) models: BTreeMap<String, Model>,
+    /// Bounds on the agents that partners submit.
     pub(crate) submissions: submitted::SubmissionRules,
+    /// The log's witnesses, and the logs that this hub witnesses.
     pub(crate) log: provenance::LogConfig,
+    /// How long payloads and recordings are kept.
     pub(crate) retention: provenance::Retention,
+    /// A PostgreSQL URL, which makes this hub a replica. Without it the store is SQLite.
     pub(crate) database: Option<cluster::Database>,
+    /// An S3 bucket for large artifacts and archives.
     pub(crate) objects: Option<ObjectsConfig>,
+    /// How replicas and workers find each other.
     pub(crate) cluster: ClusterConfig,
+    /// For `lazaret worker`: the hubs that it runs sandboxes for.
     worker: WorkerConfig,
+    /// The operators' listener, which serves the web console.
     pub(crate) operators: operators::OperatorsConfig,
+    /// A listener for Prometheus.
     pub(crate) metrics: Option<operators::MetricsConfig>,
+    /// The OTLP receiver to which traces are sent.
     pub(crate) traces: Option<TracesConfig>,
     #[serde(skip)]
     policy_text: OnceLock<crate::store::Blob>,
@@ -136,7 +174,9 @@ pub(crate) struct Config {
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tls {
+    /// A PEM file with the certificate and its chain.
     pub(crate) certificate: PathBuf,
+    /// A PEM file with its private key.
     pub(crate) key: PathBuf,
 }
 
@@ -147,6 +187,7 @@ pub(crate) struct HubLimits {
     pub(crate) request: Size,
     /// Tasks that have not ended, running or waiting.
     pub(crate) tasks: NonZeroU32,
+    /// Open connections. Past it, a new one waits.
     pub(crate) connections: NonZeroU32,
 }
 

@@ -12,19 +12,28 @@ use crate::refusal::Result;
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(super) struct MicrovmConfig {
+    /// Which program runs the virtual machines.
     hypervisor: Hypervisor,
+    /// Firecracker's program. By default it is looked for on `PATH`.
     firecracker: Option<PathBuf>,
+    /// Firecracker's jailer.
     jailer: Option<PathBuf>,
+    /// QEMU's program.
     qemu: Option<PathBuf>,
+    /// The folder that `lazaret image kernel` made.
     kernel: Option<PathBuf>,
+    /// Run QEMU without KVM, which is no security boundary.
     emulation: bool,
+    /// Refuse a Firecracker that runs without a seccomp filter.
     seccomp: Option<bool>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(super) struct GvisorConfig {
+    /// gVisor's program. By default it is looked for on `PATH`.
     runsc: Option<PathBuf>,
+    /// Its `--platform`.
     platform: Option<String>,
 }
 
