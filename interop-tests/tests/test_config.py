@@ -1,6 +1,7 @@
 """`lazaret.toml`: mistakes are named with their line, and ordinary files work."""
 
 import ssl
+from pathlib import Path
 
 import httpx
 import pytest
@@ -65,6 +66,26 @@ def test_files_work_as_windows_saves_them(new_hub, encoding):
         resave(hub.folder / name)
     assert hub.cli("call", f"{hub.url}/agents/echo/", "é", *alice.flags).stdout == "é"
     assert hub.cli("run", "echo", "é").stdout == "é"
+
+
+@pytest.mark.parametrize("end", ["", "\n", "\r\n", "\n\n"])
+def test_files_work_with_any_end_and_any_name(hub, alice, tmp_path, end):
+    folder = tmp_path / "clés d'été"
+    folder.mkdir()
+    key, credential, config = (folder / f"à moi.{kind}" for kind in ("pem", "json", "toml"))
+    key.write_text(alice.key_file.read_text().strip() + end)
+    credential.write_text(Path(alice.flags[3]).read_text().strip() + end)
+    config.write_text(f'{AGENT}files = "../{folder.name}"{end}')
+    call = ("call", f"{hub.url}/agents/echo/", "é", "--key", key, "--credential", credential)
+    assert lazaret(*call).stdout == lazaret("run", "a", "é", "--config", config).stdout == "é"
+
+
+@pytest.mark.parametrize(("size", "bytes_"), [("2KB", 2000), ("2KiB", 2048), ("2 kb", 2000), ("0.5KiB", 512)])
+def test_a_size_is_decimal_or_binary_as_it_is_written(tmp_path, size, bytes_):
+    limits = f'limits = {{ output = "{size}", memory = "512MB", disk = "512MiB" }}'
+    (tmp_path / "lazaret.toml").write_text(AGENT + limits)
+    lazaret("run", "a", "x" * bytes_, cwd=tmp_path)
+    assert "output" in lazaret("run", "a", "x" * (bytes_ + 1), cwd=tmp_path, status=1).stderr
 
 
 def test_a_deep_folder_with_spaces_and_accents_works(tmp_path):
