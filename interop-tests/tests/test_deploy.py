@@ -50,6 +50,13 @@ EVERYTHING = {
         | {"gpu": {"enabled": True, "gpus": ["0000:41:00.0"]}}
     },
 }
+WATCHED = {
+    "metrics": {"enabled": True, "tokenSecret": "scrape", "annotations": True},
+    "traces": {"endpoint": "https://otlp.example.com", "sample": 0.25, "tokenSecret": "otlp"},
+    "logs": {"format": "json"},
+    "console": {"enabled": True, "publicUrl": "https://console.example.com", "tlsSecret": "tls"},
+    "networkPolicy": {"metrics": [{"ipBlock": {"cidr": "10.0.9.0/24"}}]},
+}
 PASSWORDS = {"POSTGRES_PASSWORD": "of the superuser", "LAZARET_DATABASE_PASSWORD": "it's the hub's"}
 
 
@@ -283,7 +290,9 @@ def config_maps(chart):
     return {one["metadata"]["name"]: one["data"] for one in of_kind(chart, "ConfigMap")}
 
 
-@pytest.mark.parametrize(("values", "kubernetes"), [({}, "1.33"), (EVERYTHING, "1.33"), (EVERYTHING, "1.37")])
+@pytest.mark.parametrize(
+    ("values", "kubernetes"), [({}, "1.33"), (EVERYTHING | WATCHED, "1.33"), (EVERYTHING | WATCHED, "1.37")]
+)
 def test_the_chart_passes_lint_and_kubernetes_schemas(helm, tmp_path, values, kubernetes):
     printed(helm("lint", "--strict", **values))
     (tmp_path / "all.yaml").write_text(text := printed(helm("template", "a" * 53, **values)))
@@ -303,6 +312,9 @@ def test_the_chart_passes_lint_and_kubernetes_schemas(helm, tmp_path, values, ku
         ({"keys": {"secret": ""}}, "keys.secret"),
         ({"networkPolicy": {"partners": []}}, "networkPolicy.partners"),
         ({"networkPolicy": {"dns": []}}, "networkPolicy.dns"),
+        ({"metrics": {"enabled": True}}, "networkPolicy.metrics"),
+        ({"metrics": {"enabled": True}, "networkPolicy": {"enabled": False}}, "metrics.tokenSecret"),
+        ({"console": {"enabled": True}}, "console.publicUrl"),
         ({"workers": {"pools": {"process": {"tiers": ["microvm"]}}}}, "privileged: true"),
         ({"workers": {"pools": {"gpu": {"enabled": True}}}}, "PCI addresses"),
         ({"workers": {"pools": {"process": {"runtimeClass": "kata"}}}}, "runtimeClass"),
@@ -404,11 +416,47 @@ def test_the_network_policies_open_only_what_is_needed(chart):
     }
 
 
+def test_metrics_traces_and_the_console_are_off_until_asked_for_and_then_open_to_few(chart, render, tmp_path):
+    assert not re.search("9464|7422|traces|format=json", str(chart))
+
+    def opened(made):
+        rules = made["NetworkPolicy", "lazaret-hub"]["spec"]["ingress"][2:]
+        return {rule["ports"][0]["port"]: rule["from"] for rule in rules}
+
+    peers = WATCHED["networkPolicy"]["metrics"]
+    monitor = {"podMonitor": {"enabled": True, "labels": {"release": "watch"}}}
+    guarded = render(**WATCHED | {"metrics": WATCHED["metrics"] | monitor})
+    assert opened(guarded) == {9464: peers}
+    [found], hub = of_kind(guarded, "PodMonitor"), pods(guarded)["hub"]
+    assert found["metadata"]["labels"]["release"] == "watch"
+    assert selected(guarded, found["spec"]["selector"]["matchLabels"]) == ["hub"]
+    [endpoint] = found["spec"]["podMetricsEndpoints"]
+    assert endpoint["authorization"] == {"credentials": {"name": "scrape", "key": "token"}}
+    port = int(hub["metadata"]["annotations"]["prometheus.io/port"])
+    assert {"name": endpoint["port"], "containerPort": port} in hub["spec"]["containers"][0]["ports"]
+    selector = guarded["Service", "lazaret-console"]["spec"]["selector"]
+    assert selector["statefulset.kubernetes.io/pod-name"] == "lazaret-hub-0"
+
+    plain = render(
+        metrics={"enabled": True},
+        traces={"endpoint": "https://otlp.example.com"},
+        console={"enabled": True, "publicUrl": "http://127.0.0.1:7422"},
+        networkPolicy={"metrics": peers, "console": peers},
+    )
+    assert opened(plain) == {9464: peers, 7422: peers}
+    for made in (guarded, plain):
+        own = '\n[secrets.own]\nenv = "OWN"\n'
+        text = config_maps(made)["lazaret-hub"]["lazaret.toml"]
+        (tmp_path / "lazaret.toml").write_text(text + own)
+        lazaret("policy", "check", cwd=tmp_path)
+
+
 def test_the_charts_pods_run_tasks_follow_their_keys_and_answer_their_probes(render, site, database):
     chart = render(
         database={"url": f"postgres://lazaret@127.0.0.1:{database.port}/lazaret"},
         workers={"pools": {"kata": {"enabled": True}}},
         tlsSecret="tls",
+        **WATCHED | {"traces": {}},
     )
     apart = site.folder("keys")
     (apart / "lazaret.toml").touch()
@@ -419,6 +467,7 @@ def test_the_charts_pods_run_tasks_follow_their_keys_and_answer_their_probes(ren
 
     secrets = {
         "lazaret-keys": keys(),
+        "scrape": {"token": "for-prometheus\n"},
         "lazaret-database": {"password": PASSWORDS["LAZARET_DATABASE_PASSWORD"]},
     }
     certify = "openssl req -x509 -newkey ed25519 -noenc -subj /CN=hub -keyout tls.key -out tls.crt"
@@ -436,6 +485,13 @@ def test_the_charts_pods_run_tasks_follow_their_keys_and_answer_their_probes(ren
         hubs[f"{scheme}://{address}:7420"] = site.pod(name, spec, secrets | {"lazaret-hub": files})
     for url, hub in hubs.items():
         hub.wait_for(url + probes["readiness"])
+    scraped = f"http://{address}:9464/metrics"
+    hub.wait_for(scraped, 401)
+    token = {"authorization": "Bearer for-prometheus"}
+    assert "lazaret_store_up 1" in httpx.get(scraped, headers=token, trust_env=False).text
+    assert hub.run("lazaret", "console").startswith("https://console.example.com/")
+    page = f"https://{address}:7422/"
+    assert httpx.get(page, headers={"host": "console.example.com"}, trust_env=False, verify=False).is_success
 
     def start_worker(pool, **token):
         objects = config_maps(chart) | ({"lazaret-join": token} if token else {})

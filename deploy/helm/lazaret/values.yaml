@@ -36,6 +36,40 @@ objects:
   # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
   credentialsSecret: ""
 
+# Each replica serves /metrics on port 9464, over plain HTTP. See docs/monitoring.md.
+metrics:
+  enabled: false
+  # A Secret whose `token` a scrape must send. Without it, only networkPolicy.metrics guards the port.
+  tokenSecret: ""
+  # Puts prometheus.io/scrape and prometheus.io/port on the pods.
+  annotations: false
+  # For the Prometheus Operator.
+  podMonitor:
+    enabled: false
+    labels: {}
+    interval: 30s
+
+traces:
+  # OTLP over HTTP. A private one also needs `allow_private` in hub.config, and networkPolicy.hubEgress.
+  endpoint: ""
+  sample: 1
+  # A Secret whose `token` is sent as a bearer token.
+  tokenSecret: ""
+
+# Of hubs and workers.
+logs:
+  format: text
+  level: info
+
+# The Service NAME-console, on port 7422. It leads to the first replica alone, since a sign-in
+# is known only to the replica that made it. For OIDC, add operators.oidc keys to hub.config.
+console:
+  enabled: false
+  # Required. What operators type: https://HOST, or http://127.0.0.1:7422 with kubectl port-forward.
+  publicUrl: ""
+  # A kubernetes.io/tls Secret. Without one, a proxy in front must end TLS.
+  tlsSecret: ""
+
 hub:
   replicas: 3
   # The rest of lazaret.toml. Add to the chart's own tables with dotted keys: cluster.lease = "20s".
@@ -162,6 +196,10 @@ networkPolicy:
   partners: []
   # Required. Egress rules that lead to PostgreSQL.
   database: []
+  # Required with metrics.enabled: the peers that may scrape.
+  metrics: []
+  # The peers that may reach the console. With none, use kubectl port-forward.
+  console: []
   # Lets hubs reach public addresses, for agents' egress, images and DIDs.
   internet: true
   # More egress rules for hubs: a private object store, Vault or proxy.

@@ -70,7 +70,44 @@ objects.{{ $key }} = {{ $value | quote }}
 objects.plain_http = true
 {{- end }}
 {{- end }}
+{{- with .Values.metrics }}
+{{- if .enabled }}
+metrics.listen = "0.0.0.0:9464"
+{{- if .tokenSecret }}
+metrics.secret = "chart-metrics"
+secrets.chart-metrics.file = "/run/lazaret/metrics/token"
+{{- else }}
+metrics.public = true
+{{- end }}
+{{- end }}
+{{- end }}
+{{- with .Values.traces }}
+{{- if .endpoint }}
+traces.endpoint = {{ quote .endpoint }}
+traces.sample = {{ float64 .sample }}
+{{- if .tokenSecret }}
+traces.credential.secret = "chart-traces"
+secrets.chart-traces.file = "/run/lazaret/traces/token"
+{{- end }}
+{{- end }}
+{{- end }}
+{{- with .Values.console }}
+{{- if .enabled }}
+operators.listen = "0.0.0.0:7422"
+operators.public_url = {{ required "set console.publicUrl to the URL at which operators reach it" .publicUrl | quote }}
+{{- if .tlsSecret }}
+operators.tls = { certificate = "/run/lazaret/console/tls.crt", key = "/run/lazaret/console/tls.key" }
+{{- else }}
+operators.behind_proxy = true
+{{- end }}
+{{- end }}
+{{- end }}
 {{ .Values.hub.config }}
+{{- end -}}
+
+{{/* Arguments, so that commands run with kubectl exec do not inherit them. */}}
+{{- define "lazaret.logs" -}}
+--log-format={{ .Values.logs.format }}, --log-level={{ .Values.logs.level }}
 {{- end -}}
 
 {{/* Takes the root and a pool. */}}

@@ -12,6 +12,19 @@
 {{- if eq (empty .Values.keys.secret) (empty .Values.keys.claim) }}
 {{- fail "set one of keys.secret and keys.claim" }}
 {{- end }}
+{{- $metrics := .Values.metrics }}
+{{- $console := .Values.console }}
+{{- if and $metrics.enabled (not $metrics.tokenSecret) (not .Values.networkPolicy.enabled) }}
+{{- fail "with no network policy any pod could read the metrics; set metrics.tokenSecret" }}
+{{- end }}
+{{- $annotations := dict "checksum/config" (list $config $hub.files | toJson | sha256sum) }}
+{{- if and $metrics.enabled $metrics.annotations }}
+{{- $_ := merge $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" "9464") }}
+{{- end }}
+{{- /* Secrets by the folder of /run/lazaret in which they appear. An empty name is left out. */}}
+{{- $mounted := dict "tls" .Values.tlsSecret "metrics" (and $metrics.enabled $metrics.tokenSecret) }}
+{{- $_ := set $mounted "traces" (and .Values.traces.endpoint .Values.traces.tokenSecret) }}
+{{- $_ := set $mounted "console" (and $console.enabled $console.tlsSecret) }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -82,7 +95,7 @@ spec:
     metadata:
       labels:
         {{- include "lazaret.hubs" . | nindent 8 }}
-      annotations: {{ merge (dict "checksum/config" (list $config $hub.files | toJson | sha256sum)) $hub.podAnnotations | toJson }}
+      annotations: {{ merge $annotations $hub.podAnnotations | toJson }}
     spec:
       serviceAccountName: {{ $name }}-hub
       automountServiceAccountToken: false
@@ -136,7 +149,7 @@ spec:
       containers:
         - name: hub
           {{- include "lazaret.image" (list . $hub.imageTag) | nindent 10 }}
-          args: [serve]
+          args: [serve, {{ include "lazaret.logs" . }}]
           workingDir: /var/lib/lazaret/hub
           env:
             - name: POD_NAME
@@ -160,6 +173,12 @@ spec:
           ports:
             - {name: partners, containerPort: 7420}
             - {name: cluster, containerPort: 7421}
+            {{- if $console.enabled }}
+            - {name: console, containerPort: 7422}
+            {{- end }}
+            {{- if $metrics.enabled }}
+            - {name: metrics, containerPort: 9464}
+            {{- end }}
           startupProbe:
             httpGet: {path: /.well-known/jwks.json, port: partners, scheme: {{ $scheme }}}
             periodSeconds: 2
@@ -185,8 +204,10 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: config, mountPath: /etc/lazaret, readOnly: true}
             - {name: keys, mountPath: /run/lazaret/keys, readOnly: {{ empty .Values.keys.claim }}}
-            {{- if .Values.tlsSecret }}
-            - {name: tls, mountPath: /run/lazaret/tls, readOnly: true}
+            {{- range $folder, $secret := $mounted }}
+            {{- if $secret }}
+            - {name: {{ $folder }}, mountPath: /run/lazaret/{{ $folder }}, readOnly: true}
+            {{- end }}
             {{- end }}
             {{- if $database.caSecret }}
             - {name: database, mountPath: /run/lazaret/database, readOnly: true}
@@ -211,9 +232,11 @@ spec:
           {{- else }}
           secret: {secretName: {{ quote .Values.keys.secret }}, defaultMode: 0440}
           {{- end }}
-        {{- with .Values.tlsSecret }}
-        - name: tls
-          secret: {secretName: {{ quote . }}, defaultMode: 0440}
+        {{- range $folder, $secret := $mounted }}
+        {{- if $secret }}
+        - name: {{ $folder }}
+          secret: {secretName: {{ quote $secret }}, defaultMode: 0440}
+        {{- end }}
         {{- end }}
         {{- with $database.caSecret }}
         - name: database

@@ -6,6 +6,9 @@
 {{- fail (printf "set networkPolicy.%s; values.yaml says what it takes" $key) }}
 {{- end }}
 {{- end }}
+{{- if and $.Values.metrics.enabled (not .metrics) }}
+{{- fail "set networkPolicy.metrics to the peers that may scrape" }}
+{{- end }}
 {{- $dns := dict "to" .dns "ports" (list (dict "port" 53 "protocol" "UDP") (dict "port" 53 "protocol" "TCP")) }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -41,6 +44,14 @@ spec:
         - podSelector:
             matchLabels:
               {{- include "lazaret.selector" $ | nindent 14 }}
+    {{- if $.Values.metrics.enabled }}
+    - ports: [{port: 9464}]
+      from: {{ toJson .metrics }}
+    {{- end }}
+    {{- if and $.Values.console.enabled .console }}
+    - ports: [{port: 7422}]
+      from: {{ toJson .console }}
+    {{- end }}
   egress:
     {{- range concat .database .hubEgress }}
     - {{ toJson . }}

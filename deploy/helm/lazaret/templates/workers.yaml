@@ -93,7 +93,7 @@ spec:
       containers:
         - name: worker
           {{- include "lazaret.image" (list $ $pool.imageTag) | nindent 10 }}
-          args: [worker]
+          args: [worker, {{ include "lazaret.logs" $ }}]
           workingDir: /var/lib/lazaret/worker
           env:
             - name: LAZARET_JOIN_TOKEN
