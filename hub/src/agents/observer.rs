@@ -63,10 +63,10 @@ impl Observer {
             // An author who has left no longer needs it.
             (Self::Author(author), notice) => drop(author.send(notice).await),
             (_, Notice::Stderr(text)) => {
-                tracing::info!(agent, sandbox, stderr = ?text.trim_end())
+                tracing::info!(agent, sandbox, stderr = text.trim_end(), "an agent wrote")
             }
             (_, Notice::Denial(Denial { method, url, code, suggestion, .. })) => {
-                tracing::warn!(agent, sandbox, ?method, ?url, code, ?suggestion, "egress denied");
+                tracing::warn!(agent, sandbox, method, url, code, suggestion, "egress denied");
             }
         }
     }

@@ -240,7 +240,11 @@ pub(crate) async fn main() -> ExitCode {
 fn start_again() -> std::io::Error {
     use std::os::unix::process::CommandExt;
     match std::env::current_exe() {
-        Ok(program) => std::process::Command::new(program).args(std::env::args_os().skip(1)).exec(),
+        Ok(program) => {
+            // An upgrade may have replaced the file.
+            let program = if program.exists() { program } else { "/proc/self/exe".into() };
+            std::process::Command::new(program).args(std::env::args_os().skip(1)).exec()
+        }
         Err(error) => error,
     }
 }

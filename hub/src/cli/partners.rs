@@ -117,8 +117,9 @@ pub(super) struct TermArgs {
 
 #[derive(Debug, Args)]
 pub(super) struct Revoke {
-    /// Its DID
-    did: Did,
+    /// Its DID or its name
+    #[arg(value_name = "DID_OR_NAME")]
+    given: String,
     #[command(flatten)]
     hub: ConfigFile,
 }
@@ -156,7 +157,7 @@ impl Partner {
                         super::setup::new_key(&file.clone().unwrap_or_default())?.did().clone()
                     }
                 };
-                let (terms, hub) = terms.of(did, expires, depth);
+                let (named, (terms, hub)) = (did.to_string(), terms.of(did, expires, depth));
                 let terms = Terms { submits: submit.or(no_submit.then(Vec::new)), ..terms };
                 let body = json!(Admit { terms, budget }).to_string();
                 let credential = hub.ask::<Value>(Method::POST, &["partners"], body).await;
@@ -165,7 +166,11 @@ impl Partner {
                     .iter()
                     .filter(|_| credential.is_err())
                     .for_each(|file| drop(std::fs::remove_file(file)));
-                output::json(&credential?)
+                output::json(&credential?)?;
+                new_key.inspect(|file| {
+                    output::note(format!("wrote {}, the key of {named}", file.display()))
+                });
+                Ok(())
             }
             Self::Show { partner, hub } => super::standing::partner(&partner, &hub, output).await,
             Self::List(hub) => list(&hub, "partners", "admitted", output).await,
@@ -201,8 +206,14 @@ impl Issuer {
 impl Revoke {
     async fn run(self, kind: &str, output: Output) -> Result<()> {
         let answer: Value =
-            self.hub.ask(Method::POST, &[kind, "revoke"], json!(self.did).to_string()).await?;
-        output.result(&answer, format!("revoked {}", self.did))
+            self.hub.ask(Method::POST, &[kind, "revoke"], json!(self.given).to_string()).await?;
+        output.result(
+            &answer,
+            format!(
+                "revoked {}",
+                answer.get("revoked").and_then(Value::as_str).unwrap_or_default()
+            ),
+        )
     }
 }
 

@@ -24,8 +24,8 @@ fn list(items: impl IntoIterator<Item = String>) -> String {
 
 pub(super) async fn status(hub: &ConfigFile, output: Output) -> Result<()> {
     let now: Status = hub.ask(Method::GET, &["status"], "").await?;
-    let sum =
-        |count: fn(&Sample) -> u32| now.history.iter().map(|it| u64::from(count(it))).sum::<u64>();
+    let samples = || now.history.iter().chain([&now.latest]);
+    let sum = |count: fn(&Sample) -> u32| samples().map(|it| u64::from(count(it))).sum::<u64>();
     let states = |all: &std::collections::BTreeMap<String, u32>| {
         list(all.iter().map(|(state, count)| format!("{count} {state}")))
     };
@@ -35,7 +35,7 @@ pub(super) async fn status(hub: &ConfigFile, output: Output) -> Result<()> {
         format!("{} requests refused", sum(|it| it.refusals)),
         format!("{} actions denied", sum(|it| it.blocks)),
     ];
-    let latest = now.history.iter().rev().find_map(|it| Some((it.p50_ms?, it.p95_ms?, it.time)));
+    let latest = samples().rev().find_map(|it| Some((it.p50_ms?, it.p95_ms?, it.time)));
     let latency = |(p50, p95, at)| {
         format!("median {p50:.1} ms, p95 {p95:.1} ms, in the {} s to {}", now.step, time(at))
     };

@@ -13,7 +13,7 @@ use super::transcript::{TaskArgs, Transcript};
 use super::{ConfigFile, log, operate};
 use crate::operator::{Client, Timeline};
 use crate::refusal::Result;
-use crate::store::{TaskRow, TaskSearch};
+use crate::store::{Partner, TaskRow, TaskSearch};
 
 const POLL: Duration = Duration::from_millis(500);
 
@@ -43,10 +43,14 @@ impl List {
         let Self { agent, partner, live, last, before, hub } = self;
         let search =
             json!(TaskSearch { id: None, agent, partner, live, before, limit: Some(last) });
-        let all: Vec<TaskRow> =
-            Client::with(&hub.config, async |hub| hub.get(&["tasks"], search).await).await?;
+        let ask = async |hub: &Client| {
+            Ok((hub.get(&["tasks"], search).await?, hub.get(&["partners"], json!({})).await?))
+        };
+        let (all, partners): (Vec<TaskRow>, Vec<Partner>) = Client::with(&hub.config, ask).await?;
         let row = |TaskRow { id, agent, partner, state, updated, .. }: &TaskRow| {
-            let partner = partner.clone().unwrap_or("-".into());
+            let known = partners.iter().find(|it| Some(&it.did) == partner.as_ref());
+            let partner =
+                known.and_then(|it| it.name.clone()).or(partner.clone()).unwrap_or("-".into());
             [id.clone(), agent.clone(), state.clone(), time(*updated), partner]
         };
         let header = ["TASK", "AGENT", "STATE", "UPDATED", "PARTNER"];

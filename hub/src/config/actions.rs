@@ -23,6 +23,7 @@ pub(crate) struct Entry {
     #[serde(default)]
     pub(crate) ask: bool,
     pub(crate) cost: Option<Money>,
+    #[schemars(with = "Option<super::schema::WrittenUndo>")]
     pub(crate) undo: Option<Undo>,
 }
 

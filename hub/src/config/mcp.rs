@@ -72,7 +72,7 @@ pub(super) struct RuleTable {
     #[serde(default)]
     ask: bool,
     cost: Option<f64>,
-    #[schemars(with = "Option<super::Undo>")]
+    #[schemars(with = "Option<super::schema::WrittenUndo>")]
     undo: Option<toml::Value>,
 }
 

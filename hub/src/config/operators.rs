@@ -125,7 +125,7 @@ impl Config {
         let is_exposed = listen.is_some_and(|it| !it.ip().is_loopback());
         let is_partners = |address: SocketAddr| address == self.listen && address.port() != 0;
         let has_settings = public_url.is_some() || tls.is_some() || *behind_proxy || oidc.is_some();
-        let rules: [(bool, &[&str], &str); 12] = [
+        let rules: [(bool, &[&str], &str); 13] = [
             (
                 listen.is_none() && has_settings,
                 &["operators"],
@@ -151,6 +151,11 @@ impl Config {
                 !public_url.iter().all(|url| is_safe(url) && url.path() == "/"),
                 &["operators", "public_url"],
                 "it must be https:// and a host, with no path; or http:// on loopback",
+            ),
+            (
+                tls.is_some() && public_url.iter().any(|url| url.scheme() != "https"),
+                &["operators", "public_url"],
+                "with `tls`, it must start with https://",
             ),
             (
                 !(Duration::from_secs(1)..=LONGEST_SESSION).contains(&session.0),

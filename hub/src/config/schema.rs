@@ -17,6 +17,9 @@ use super::{AgentConfig, Callee, Config, Money, Setup, Signer, Size, Span};
 /// A command alone, or a table.
 pub(super) struct WrittenSetup;
 
+/// A request or a tool alone, or a table.
+pub(super) struct WrittenUndo;
+
 macro_rules! schemas {
     ($($name:ident $(<$generic:ident>)? = |$all:pat_param| $schema:tt;)*) => {$(
         impl$(<$generic>)? JsonSchema for $name$(<$generic>)? {
@@ -45,6 +48,7 @@ schemas! {
     CallRule = |all| { "anyOf": [{ "type": "string" }, all.subschema_for::<Callee>()] };
     ToolRule = |all| { "anyOf": [{ "type": "string" }, all.subschema_for::<RuleTable>()] };
     WrittenSetup = |all| { "anyOf": [all.subschema_for::<Vec<String>>(), all.subschema_for::<Setup>()] };
+    WrittenUndo = |all| { "anyOf": [{ "type": "string" }, all.subschema_for::<super::Undo>()] };
     ServerConfig = |all| { "allOf": [all.subschema_for::<AgentConfig>()] };
 }
 

@@ -234,6 +234,9 @@ async fn sign_in(State(gate): State<Arc<Gate>>, request: Request) -> Result<impl
 }
 
 async fn sign_out(State(gate): State<Arc<Gate>>, headers: HeaderMap) -> Result<impl IntoResponse> {
-    gate.session(&headers)?.sign_out();
+    let session = gate.session(&headers)?;
+    session.sign_out();
+    // It has ended either way, and the store has reported its own failure.
+    let _ = gate.hub.store.log(Event::SignOut { operator: &session.operator }.entry()?).await;
     Ok((gate.set_cookie(("", "Strict"), "", Duration::ZERO), Json(json!({}))))
 }

@@ -55,9 +55,10 @@ impl Breakers {
         let passed = caps.iter().find(|cap| {
             within(&self.sent, cap.per.unwrap_or_default()).sum::<u64>() + bytes > cap.most
         });
-        if let Some(cap) = passed {
-            let why = || format!("the task is frozen: it tried to send more than {}", cap.written);
-            self.frozen.get_or_insert_with(why);
+        if let Some(cap) = passed.filter(|_| self.frozen.is_none()) {
+            crate::telemetry::metrics::intervened("egress_frozen");
+            self.frozen =
+                Some(format!("the task is frozen: it tried to send more than {}", cap.written));
         }
     }
 

@@ -71,6 +71,14 @@ pub(crate) enum Event<'a> {
         #[serde(skip_serializing_if = "Option::is_none")]
         verdict: Option<&'a str>,
     },
+    /// A link has been made that signs this operator in.
+    ConsoleLink {
+        operator: &'a Operator,
+    },
+    /// A session has been ended before its time.
+    SignOut {
+        operator: &'a Operator,
+    },
     /// Somebody has proved who they are to the console. It is `deny` if they have no role.
     SignIn {
         operator: &'a Operator,

@@ -7,7 +7,8 @@ use std::sync::{Arc, Weak};
 
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn_with_state, map_response};
+use axum::response::{IntoResponse, Response};
 
 use super::route::Route;
 use super::{
@@ -74,7 +75,20 @@ pub(super) fn router(door: Door) -> Router {
     (routes().into_iter().fold(Router::new(), add))
         .layer(DefaultBodyLimit::max(LARGEST_BODY))
         .fallback(async || Kind::NotFound.refuse("not_found", "`lazaret openapi` lists the routes"))
+        .layer(map_response(in_the_documented_form))
         .with_state(door)
+}
+
+/// The router's own refusals, of a path's parameter or of a method, are plain text.
+async fn in_the_documented_form(response: Response) -> Response {
+    let kind = response.headers().get(http::header::CONTENT_TYPE);
+    let status = response.status();
+    if !status.is_client_error() || kind.is_some_and(|it| it == "application/json") {
+        return response;
+    }
+    let cause = axum::body::to_bytes(response.into_body(), 4096).await.unwrap_or_default();
+    let cause = format!("{status} {}", String::from_utf8_lossy(&cause));
+    (status, Kind::InvalidRequest.refuse("invalid_request", cause.trim_end())).into_response()
 }
 
 impl Door {

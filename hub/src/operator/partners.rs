@@ -16,17 +16,13 @@ use crate::config::Config;
 use crate::console::Right::{Administer, Own, See};
 use crate::hub::Hub;
 use crate::log::Question;
-use crate::refusal::{Kind, Result};
+use crate::refusal::{Kind, Refusal, Result};
 use crate::retention::Erased;
 use crate::store::{Issued, Partner, Role, Share, Usage};
 use crate::text;
 
 const APPRAISALS_SHOWN: u32 = 5;
 const USAGE_SHOWN: TimeDelta = TimeDelta::days(30);
-
-#[derive(Deserialize, JsonSchema)]
-#[schemars(rename = "Did")]
-struct Named(#[schemars(with = "String")] Did);
 
 #[derive(Serialize, JsonSchema)]
 struct Revoked {
@@ -53,11 +49,11 @@ pub(super) fn routes() -> Vec<Route> {
         route("GET /v1/partners", (See, "partner list"), |door| list(Role::Partner, door), "List the partners"),
         route("POST /v1/partners", (Administer, "partner admit"), admit, "Set a partner's terms, and issue it a W3C Verifiable Credential"),
         route("GET /v1/partners/{partner}/standing", (See, "partner show"), standing, "A partner's or issuer's terms, use and appraisals"),
-        route("POST /v1/partners/revoke", (Administer, "partner revoke"), |door, did| revoke(Role::Partner, door, did), "Revoke a partner"),
+        route("POST /v1/partners/revoke", (Administer, "partner revoke"), |door, did| revoke(Role::Partner, door, did), "Revoke a partner, by its DID or its name"),
         route("POST /v1/partners/erase", (Own, "partner erase"), erase, "Erase the payloads of all a partner's tasks"),
         route("GET /v1/issuers", (See, "issuer list"), |door| list(Role::Issuer, door), "List the trusted issuers"),
         route("POST /v1/issuers", (Administer, "issuer trust"), trust, "Trust an issuer"),
-        route("POST /v1/issuers/revoke", (Administer, "issuer revoke"), |door, did| revoke(Role::Issuer, door, did), "Revoke an issuer"),
+        route("POST /v1/issuers/revoke", (Administer, "issuer revoke"), |door, did| revoke(Role::Issuer, door, did), "Revoke an issuer, likewise"),
         route("GET /v1/credentials", (See, "credential list"), credentials, "List the credentials that the hub has issued"),
         route("POST /v1/credentials/revoke", (Administer, "credential revoke"), revoke_credential, "Revoke one credential"),
     ]
@@ -165,9 +161,11 @@ async fn trust(State(door): State<Door>, Given(terms): Given<Terms>) -> Result<J
 
 async fn revoke(
     role: Role,
-    State(Door { hub, .. }): State<Door>,
-    Given(Named(did)): Given<Named>,
+    State(door): State<Door>,
+    Given(given): Given<String>,
 ) -> Result<Json<Revoked>> {
+    let did: Did = door.partner(&given).await?.parse().map_err(Refusal::invalid_params)?;
+    let hub = &door.hub;
     hub.admission.revoke(role, did.clone()).await?;
     hub.submissions.enforced().await;
     Ok(Json(Revoked { revoked: did.to_string() }))

@@ -76,6 +76,21 @@ impl Door {
         Ok(answers)
     }
 
+    /// This replica's list, and then each other's.
+    pub(super) async fn with_others<T: DeserializeOwned>(
+        &self,
+        mut own: Vec<T>,
+        method: Method,
+        path: &str,
+        body: String,
+    ) -> Result<Vec<T>> {
+        if self.has_others() {
+            let answers = self.ask_others::<Vec<T>>(method, path, body).await?;
+            own.extend(answers.into_iter().flat_map(|(_, theirs)| theirs));
+        }
+        Ok(own)
+    }
+
     /// Those of other replicas, each with the address of one that is serving it.
     async fn others_sandboxes(&self) -> Result<Vec<(Option<String>, Listed)>> {
         let mut all = Vec::new();

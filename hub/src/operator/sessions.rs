@@ -3,6 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use chrono::{DateTime, Utc};
+use http::Method;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +11,7 @@ use super::Door;
 use super::route::{Given, Route, route};
 use crate::console::Right::{Administer, Own};
 use crate::console::{Operator, Role, SignedIn};
+use crate::log::Event;
 use crate::refusal::Result;
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -49,15 +51,25 @@ async fn link(
 ) -> Result<Json<Link>> {
     let operator = Operator::invited(invitation.name, invitation.roles)?;
     door.site()?;
+    door.hub.store.log(Event::ConsoleLink { operator: &operator }.entry()?).await?;
     let (link, expires) = door.hub.console.link(operator).await?;
     Ok(Json(Link { link, expires }))
 }
 
-async fn list(State(door): State<Door>) -> Json<Vec<SignedIn>> {
-    Json(door.hub.console.sessions.list())
+async fn list(State(door): State<Door>) -> Result<Json<Vec<SignedIn>>> {
+    let own = door.hub.console.sessions.list();
+    door.with_others(own, Method::GET, "/v1/console/sessions", String::new()).await.map(Json)
 }
 
-async fn sign_out(State(door): State<Door>, Given(whose): Given<Dismissal>) -> Json<Vec<SignedIn>> {
+async fn sign_out(
+    State(door): State<Door>,
+    Given(whose): Given<Dismissal>,
+) -> Result<Json<Vec<SignedIn>>> {
     let is_meant = |operator: &Operator| whose.name.iter().all(|name| *name == operator.name);
-    Json(door.hub.console.sessions.end(is_meant))
+    let (own, body) =
+        (door.hub.console.sessions.end(is_meant), serde_json::json!(whose).to_string());
+    for SignedIn { operator, .. } in &own {
+        door.hub.store.log(Event::SignOut { operator }.entry()?).await?;
+    }
+    door.with_others(own, Method::POST, "/v1/console/sign-out", body).await.map(Json)
 }

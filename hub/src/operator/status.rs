@@ -49,6 +49,8 @@ pub(crate) struct Status {
     pub(crate) step: u64,
     /// Up to an hour, oldest first.
     pub(crate) history: Vec<Sample>,
+    /// What has happened since the last of those.
+    pub(crate) latest: Sample,
 }
 
 /// An agent's warm sandboxes.
@@ -127,19 +129,22 @@ async fn gpus(hub: &Hub) -> BTreeMap<String, u32> {
     counts
 }
 
+fn levels(hub: &Hub, site: &Site, gpus: &BTreeMap<String, u32>) -> Levels {
+    let (ready, size) = pools(site).fold((0, 0), |sum, it| (sum.0 + it.ready, sum.1 + it.size));
+    Levels {
+        live: hub.tasks.load().0 as u32,
+        pool_ready: ready as u32,
+        pool_size: size as u32,
+        gpus_leased: gpus.get("leased").copied().unwrap_or(0),
+        gpus: gpus.values().sum(),
+    }
+}
+
 /// Takes the samples of the overview's charts, for as long as it is polled.
 pub(crate) async fn keep_history(hub: Arc<Hub>, reloader: Arc<Reloader>) {
     loop {
         let gpus = gpus(&hub).await;
-        let (ready, size) =
-            pools(&reloader.site()).fold((0, 0), |sum, it| (sum.0 + it.ready, sum.1 + it.size));
-        history::sample(Levels {
-            live: hub.tasks.load().0 as u32,
-            pool_ready: ready as u32,
-            pool_size: size as u32,
-            gpus_leased: gpus.get("leased").copied().unwrap_or(0),
-            gpus: gpus.values().sum(),
-        });
+        history::sample(levels(&hub, &reloader.site(), &gpus));
         tokio::time::sleep(history::STEP).await;
     }
 }
@@ -178,7 +183,7 @@ impl Door {
         })
     }
 
-    async fn status(&self, history: Vec<Sample>) -> Result<Status> {
+    async fn status(&self, after: Option<DateTime<Utc>>) -> Result<Status> {
         let (hub, site) = (&self.hub, self.site()?);
         let (stored, gpus) =
             tokio::join!(tokio::time::timeout(PATIENCE, self.stored(&site)), gpus(hub));
@@ -193,20 +198,21 @@ impl Door {
             most_live,
             pools: pools(&site).collect(),
             sandboxes: by_state(hub.residents.list()),
+            history: history::after(after),
+            latest: history::so_far(levels(hub, &site, &gpus)),
             gpus,
             stored: stored.ok().and_then(Result::ok),
             step: history::STEP.as_secs(),
-            history,
         })
     }
 }
 
 async fn status(State(door): State<Door>, Asked(since): Asked<Since>) -> Result<Json<Status>> {
-    door.status(history::after(since.after)).await.map(Json)
+    door.status(since.after).await.map(Json)
 }
 
 async fn metrics(State(door): State<Door>) -> Result<Download> {
-    let text = exposition(&door.status(Vec::new()).await?).map_err(Refusal::internal)?;
+    let text = exposition(&door.status(Some(Utc::now())).await?).map_err(Refusal::internal)?;
     Ok(Download::new(prometheus::TEXT_FORMAT, text))
 }
 

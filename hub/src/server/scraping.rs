@@ -1,6 +1,8 @@
 //! The listener for Prometheus, which serves `/metrics` and nothing else.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use axum::Router;
 use axum::routing::get;
@@ -14,24 +16,39 @@ use crate::hub::Hub;
 use crate::refusal::{Kind, Result};
 
 const MOST_CONNECTIONS: usize = 64;
+const PATIENCE: Duration = Duration::from_secs(1);
 
-async fn check_token(hub: &Hub, name: &str, headers: &HeaderMap) -> Result<()> {
-    let given = headers.get(header::AUTHORIZATION).and_then(|it| it.as_bytes().split_at_checked(7));
-    let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "));
-    // Hashes are compared, so the time that takes tells nothing.
-    match given.zip(hub.secrets.get(name).await?) {
-        Some(((_, given), token)) if Hash::of(&[given]) == Hash::of(&[&token]) => Ok(()),
-        _ => Err(Kind::Unauthenticated
-            .refuse("invalid_token", "send the value of `metrics.secret` as a bearer token")),
+/// The hash of each secret as it was last read. It stands in while the store is away, which is when
+/// the metrics are needed most.
+#[derive(Default)]
+struct Tokens(Mutex<HashMap<String, Option<Hash>>>);
+
+impl Tokens {
+    async fn check(&self, hub: &Hub, name: &str, headers: &HeaderMap) -> Result<()> {
+        let read = tokio::time::timeout(PATIENCE, hub.secrets.get(name)).await;
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Ok(Ok(token)) = read {
+            known.insert(name.into(), token.map(|token| Hash::of(&[&token])));
+        }
+        let given =
+            headers.get(header::AUTHORIZATION).and_then(|it| it.as_bytes().split_at_checked(7));
+        let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "));
+        // Hashes are compared, so the time that takes tells nothing.
+        match given.zip(known.get(name).copied().flatten()) {
+            Some(((_, given), token)) if Hash::of(&[given]) == token => Ok(()),
+            _ => Err(Kind::Unauthenticated
+                .refuse("invalid_token", "send the value of `metrics.secret` as a bearer token")),
+        }
     }
 }
 
 /// Serves for as long as it is polled.
 pub(super) async fn serve(hub: Arc<Hub>, reloader: Arc<Reloader>, socket: TcpListener) {
+    let tokens = Arc::new(Tokens::default());
     let scrape = async move |headers: HeaderMap| -> Result<_> {
         let config = reloader.site().config.clone();
         if let Some(name) = config.metrics.as_ref().and_then(|it| it.secret.as_ref()) {
-            check_token(&hub, name, &headers).await?;
+            tokens.check(&hub, name, &headers).await?;
         }
         Ok(crate::operator::scrape(hub, &reloader).await)
     };

@@ -220,13 +220,19 @@ impl Tasks {
         identity: Option<(String, Hash)>,
         refusal: Refusal,
     ) -> Result<(Task, Subscription)> {
-        let Some((id, content)) = identity else { return Err(refusal) };
+        let refuse = |refusal: Refusal| {
+            if matches!(refusal.kind, Kind::Quota | Kind::Busy) {
+                crate::telemetry::metrics::refused(&refusal.code);
+            }
+            Err(refusal)
+        };
+        let Some((id, content)) = identity else { return refuse(refusal) };
         match self.store.first_use(&admitted.scope(), &id).await? {
             // Another replica is in the middle of storing it.
             None if refusal.code == id_reused().code && self.store.is_shared() => {
                 Err(crate::cluster::away())
             }
-            None => Err(refusal),
+            None => refuse(refusal),
             Some((_, first)) if first != content => Err(id_reused()),
             Some((task, _)) => self.again(admitted, &task).await,
         }

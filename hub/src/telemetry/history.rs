@@ -64,6 +64,17 @@ impl History {
             durations: Vec::new(),
         }
     }
+
+    fn summary(&mut self, levels: Levels) -> Sample {
+        self.durations.sort_unstable();
+        let Self { completed, failed, refusals, blocks, ref durations, .. } = *self;
+        let percentile = |percent: usize| {
+            let rank = (durations.len() * percent).div_ceil(100).checked_sub(1)?;
+            Some(durations.get(rank)?.as_micros() as f64 / 1e3)
+        };
+        let (time, p50_ms, p95_ms) = (Utc::now(), percentile(50), percentile(95));
+        Sample { time, completed, failed, refusals, blocks, p50_ms, p95_ms, levels }
+    }
 }
 
 fn history() -> MutexGuard<'static, History> {
@@ -88,20 +99,18 @@ pub(super) fn blocked() {
     count(&mut history().blocks);
 }
 
+/// The step that has not ended yet.
+pub(crate) fn so_far(levels: Levels) -> Sample {
+    history().summary(levels)
+}
+
 /// Ends a step.
 pub(crate) fn sample(levels: Levels) {
     let mut history = history();
-    let History { mut samples, completed, failed, refusals, blocks, mut durations } =
-        std::mem::replace(&mut *history, History::new());
-    durations.sort_unstable();
-    let percentile = |percent: usize| {
-        let rank = (durations.len() * percent).div_ceil(100).checked_sub(1)?;
-        Some(durations.get(rank)?.as_micros() as f64 / 1e3)
-    };
-    let (time, p50_ms, p95_ms) = (Utc::now(), percentile(50), percentile(95));
+    let (sample, mut samples) = (history.summary(levels), std::mem::take(&mut history.samples));
     samples.drain(..samples.len().saturating_sub(MOST_SAMPLES - 1));
-    samples.push_back(Sample { time, completed, failed, refusals, blocks, p50_ms, p95_ms, levels });
-    history.samples = samples;
+    samples.push_back(sample);
+    *history = History { samples, ..History::new() };
 }
 
 /// Oldest first.

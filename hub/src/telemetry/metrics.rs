@@ -20,8 +20,6 @@ const OTHER: &str = "(other)";
 const SECONDS: &[f64] =
     &[0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 30., 60., 300.];
 const BYTES: &[f64] = &[1e4, 1e5, 1e6, 1e7, 5e7, 1e8, 2.5e8, 5e8, 1e9, 4e9, 1.6e10];
-/// The denials by which a task that has run away is stopped.
-const BREAKERS: [&str; 2] = ["loop_detected", "egress_frozen"];
 
 static METRICS: LazyLock<Option<Metrics>> = LazyLock::new(|| {
     Metrics::new().inspect_err(|error| tracing::error!("there are no metrics: {error}")).ok()
@@ -102,10 +100,10 @@ impl Metrics {
             registry: all.clone(),
             tasks: counter(all, "tasks", ["agent", "state"], "Tasks that have ended.")?,
             task_time: histogram(all, "task_duration_seconds", ["agent"], "From a task's acceptance to its end.")?,
-            refusals: counter(all, "refusals", ["code"], "Requests that admission has denied.")?,
+            refusals: counter(all, "refusals", ["code"], "Requests that were denied by admission, a quota or a full hub.")?,
             actions: counter(all, "actions", ["agent", "effect"], "Actions that were allowed.")?,
             blocks: counter(all, "egress_blocks", ["agent", "code"], "Actions that were denied.")?,
-            breaks: counter(all, "loop_interventions", ["breaker"], "Actions stopped as a loop or a spike.")?,
+            breaks: counter(all, "loop_interventions", ["breaker"], "Actions stopped as a loop, and tasks frozen for a spike.")?,
             secrets: counter(all, "secret_uses", ["secret"], "Allowed actions that carried a secret.")?,
             hook_time: histogram(all, "hook_duration_seconds", ["hook", "verdict"], "How long hooks take to answer.")?,
             approvals: counter(all, "approvals", ["state"], "Approvals that have come to a state.")?,
@@ -121,7 +119,7 @@ impl Metrics {
         };
         // A counter must be seen at zero, or its first step is no increase.
         let known: [(_, &[_]); 6] = [
-            (&metrics.breaks, &BREAKERS),
+            (&metrics.breaks, &["loop_detected", "egress_frozen"]),
             (&metrics.approvals, &["pending", "approved", "rejected", "spent", "expired", "void"]),
             (&metrics.recordings, &["true", "false"]),
             (&metrics.replays, &["same", "different"]),
@@ -174,9 +172,14 @@ pub(crate) fn action_allowed(agent: &str, effect: &str, secrets: &[String]) {
 pub(crate) fn action_denied(agent: &str, code: &str) {
     history::blocked();
     note(|all| all.blocks.with([agent, code]).inc());
-    if BREAKERS.contains(&code) {
-        note(|all| all.breaks.with([code]).inc());
+    if code == "loop_detected" {
+        intervened(code);
     }
+}
+
+/// `breaker` is `loop_detected` for each action that is stopped, or `egress_frozen` for each freeze.
+pub(crate) fn intervened(breaker: &str) {
+    note(|all| all.breaks.with([breaker]).inc());
 }
 
 /// `verdict` is `None` if the hook gave none.

@@ -11,6 +11,9 @@ const OTHER: u64 = 99;
 type Class = (u64, u64, Value);
 
 fn user(row: &Row) -> Value {
+    if let Some(name) = row.record.text("operator/name") {
+        return json!({ "name": name, "uid": row.record.text("operator/subject") });
+    }
     let subject = row.record.text("caller/subject").filter(|subject| !subject.is_empty());
     let kind = row.record.text("caller/kind");
     json!({ "uid": subject.or(row.partner.as_deref()).or(kind).unwrap_or("unknown") })
@@ -46,9 +49,9 @@ fn class(row: &Row) -> Class {
         ("token_issued" | "refusal" | "appraisal", _) => {
             (3002, 1, json!({ "user": user(row), "service": service }))
         }
-        ("sign_in", _) => {
-            let [name, uid] = ["operator/name", "operator/subject"].map(|it| record.text(it));
-            (3002, 1, json!({ "user": { "name": name, "uid": uid }, "service": service }))
+        ("sign_in" | "sign_out", _) => {
+            let activity = if kind == "sign_in" { 1 } else { 2 };
+            (3002, activity, json!({ "user": user(row), "service": service }))
         }
         ("partner_admitted" | "issuer_trusted" | "secret_set" | "credential_lodged", _) => {
             managed(1)
@@ -59,7 +62,7 @@ fn class(row: &Row) -> Class {
         ("secret_removed" | "erased" | "collateral_forgotten", _) => managed(4),
         ("partner_revoked" | "issuer_revoked" | "credential_revoked", _) => managed(9),
         _ => {
-            let operator = record.value("user").filter(|_| kind == "operator");
+            let operator = record.value("user").filter(|it| kind == "operator" && !it.is_null());
             let attributes = json!({
                 "api": { "operation": kind, "service": service },
                 "actor": { "user": operator.map_or_else(|| user(row), |uid| json!({ "uid": uid.to_string() })) },

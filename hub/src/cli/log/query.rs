@@ -68,6 +68,9 @@ pub(in crate::cli) struct Query {
     /// Only the last so many entries, the newest first
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1000))]
     latest: Option<u32>,
+    /// With it, only those before the entry with this `index`, which `--json` shows
+    #[arg(long, value_name = "INDEX", requires = "latest")]
+    before: Option<u64>,
     #[command(flatten)]
     hub: ConfigFile,
 }
@@ -270,7 +273,7 @@ impl Query {
     pub(super) async fn run(self, output: Output) -> Result<()> {
         let (question, format) =
             (self.filters.question()?, if output.json { Format::Json } else { self.format });
-        let question = Question { latest: self.latest, ..question };
+        let question = Question { latest: self.latest, before: self.before, ..question };
         Client::with(&self.hub.config, async |hub| {
             if self.tasks {
                 return list_tasks(hub, question, format, self.limit).await;
