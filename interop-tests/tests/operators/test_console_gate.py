@@ -274,6 +274,7 @@ def test_the_listener_speaks_tls_and_http_2_and_takes_a_new_certificate(new_hub)
     assert curl(*proof, f"origin: {ada.origin}") == "2 200"
 
 
+@pytest.mark.own_store
 def test_no_port_is_open_until_a_link_is_asked_for(new_hub):
     hub = new_hub()
     assert "not_serving" in hub.cli("console", status=1).stderr

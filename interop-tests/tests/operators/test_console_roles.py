@@ -183,6 +183,8 @@ def test_the_log_says_who_did_what_and_who_was_refused(governed):
     assert output(ended(alice, "a", task)) == "200 \n"
     ada.post("/v1/partners", {"terms": {"did": stranger, "agents": ["a"], "expires_in": 60}})
     on_socket(hub, "POST", "/v1/partners/revoke", stranger).raise_for_status()
+    ann.done("DELETE", "/session")
+    hub.cli("console", "sign-out", "ada")
 
     log = hub.log()
     asked = [one for one in log if one["kind"] == "operator"]
@@ -199,7 +201,10 @@ def test_the_log_says_who_did_what_and_who_was_refused(governed):
     assert log.index(theirs[3]) < log.index(approved)
     sign_ins = [(one["operator"]["roles"], one["verdict"]) for one in log if one["kind"] == "sign_in"]
     assert sign_ins == [([role], "allow") for role in ("viewer", "approver", "admin")]
-    assert len(ada.get(f"/v1/log/entries{question(kind='operator', verdict='deny')}")["rows"]) == 2
+    links = [one["operator"]["roles"] for one in log if one["kind"] == "console_link"]
+    assert links == [roles for roles, _ in sign_ins]
+    assert [one["operator"]["name"] for one in log if one["kind"] == "sign_out"] == ["ann", "ada"]
+    assert len(ask(hub, "log", "query", "--kind", "operator", "--verdict", "deny")) == 2
 
     assert len(rdflib.Graph().parse(data=hub.cli("log", "export", "--format", "prov").stdout)) > 0
     lines = hub.cli("log", "export", "--format", "ocsf").stdout.splitlines()
@@ -209,6 +214,5 @@ def test_the_log_says_who_did_what_and_who_was_refused(governed):
         event = events[entry["hash"]]
         name = schemas.lookup_class_name_from_uid(event["class_uid"])
         jsonschema.Draft202012Validator(schemas.get_class_schema(name, ["security_control"])).validate(event)
-        user = event.get("user") or event["actor"]["user"]
-        assert user.get("name") == entry["operator"]["name"]
+        assert (event.get("user") or event["actor"]["user"]).get("name") == entry["operator"]["name"]
         assert (event.get("action_id") == 2) == (entry.get("verdict") == "deny")

@@ -179,8 +179,11 @@ def test_an_agent_is_described_and_its_card_is_the_one_that_partners_get(hub, ap
 
 def test_the_latest_entries_come_newest_first_and_page_backwards(hub, alice):
     tasks = [alice.send("echo")["id"] for _ in range(5)][::-1]
-    latest = ask(hub, "log", "query", "--partner", alice.did, "--kind", "admission", "--latest", 3)
+    query = ("log", "query", "--partner", alice.did, "--kind", "admission", "--latest", 3)
+    latest = ask(hub, *query)
     assert [row["entry"]["task"] for row in latest] == tasks[:3]
+    older = ask(hub, *query, "--before", latest[-1]["index"])
+    assert [row["entry"]["task"] for row in older] == tasks[3:]
     auditor, question, pages = signed_in(hub, "auditor"), {"partner": alice.did, "kind": "admission"}, []
     while question.get("before") != 0:
         page = auditor.get(f"/v1/log/entries?q={quote(json.dumps(question | {'latest': 2}))}")
