@@ -9,7 +9,7 @@ export class Refusal extends Error {
   }
 }
 
-/** Says `expired` when the hub no longer knows the session, and `changed` when another tab has. */
+/** Says `changed` when the hub no longer knows the session, or another tab has replaced it. */
 export const sessionEvents = new EventTarget();
 
 addEventListener("storage", ({ key }) => {
@@ -33,12 +33,10 @@ export function queryString(query = {}) {
   return given.length ? `?${new URLSearchParams(given)}` : "";
 }
 
-const unreachable = () =>
-  new Refusal(0, "unreachable", "the hub does not answer; check that it is running");
+const unreachable = () => new Refusal(0, "unreachable", "the hub does not answer; check that it is running");
 
 export async function request(method, target, { query, body, signal } = {}) {
-  const token = localStorage.getItem(TOKEN);
-  const headers = { "lazaret-csrf": token ?? "" };
+  const headers = { "lazaret-csrf": localStorage.getItem(TOKEN) ?? "" };
   if (body !== undefined) headers["content-type"] = "application/json";
   const options = { method, headers, signal, body: JSON.stringify(body) };
   const response = await fetch(target + queryString(query), options).catch((error) => {
@@ -47,17 +45,23 @@ export async function request(method, target, { query, body, signal } = {}) {
   if (response.ok) return response;
 
   const error = (await response.json().catch(() => null))?.error;
-  // A late answer to an earlier session must not end the present one.
-  if (response.status === 401 && target !== "/session" && token === localStorage.getItem(TOKEN)) {
-    sessionEvents.dispatchEvent(new Event("expired"));
-  }
+  const code = error?.details?.[0]?.metadata?.code;
+  if (code === "not_signed_in") sessionEvents.dispatchEvent(new Event("changed"));
   const message = error?.message ?? `the hub answered with status ${response.status}`;
-  throw new Refusal(response.status, error?.details?.[0]?.metadata?.code, message);
+  throw new Refusal(response.status, code, message);
 }
 
 const read = async (...asked) => (await request(...asked)).json();
 
 export const get = (target, query, signal) => read("GET", target, { query, signal });
+
+/** Numbers that JavaScript would round or respell are kept as they were written, for showing. */
+export async function getVerbatim(target, signal) {
+  const keep = (_, value, { source } = {}) =>
+    typeof value === "number" && source && source !== String(value) ? JSON.rawJSON(source) : value;
+  return JSON.parse(await (await request("GET", target, { signal })).text(), keep);
+}
+
 export const post = (target, body = {}) => read("POST", target, { body });
 export const remove = (target) => read("DELETE", target);
 
@@ -65,7 +69,7 @@ export const remove = (target) => read("DELETE", target);
 export async function* events(method, target, options) {
   const { body } = await request(method, target, options);
   const reader = body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
+  for (let rest = ""; ;) {
     const { done, value } = await reader.read().catch((error) => {
       throw options.signal.aborted ? error : unreachable();
     });

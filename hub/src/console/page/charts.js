@@ -17,10 +17,12 @@ function bars(series, points, { x, y, slot }) {
   const width = Math.max(slot - 2, 1);
   return points.flatMap((point, at) => {
     let below = 0;
-    return series.filter((it) => point[it.name]).map(({ name, colour }) => {
-      const [base, top] = [y(below), y((below += point[name]))];
-      return svg("rect.bar", { class: colour, x: x(at) - width / 2, y: top, width, height: base - top });
-    });
+    return series
+      .filter((it) => point[it.name])
+      .map(({ name, colour }) => {
+        const [base, top] = [y(below), y((below += point[name]))];
+        return svg("rect.bar", { class: colour, x: x(at) - width / 2, y: top, width, height: base - top });
+      });
   });
 }
 
@@ -40,7 +42,10 @@ function curves(series, points, { x, y }) {
 /** Each of `series` names a member of the points. `summary` says what the legend gives at rest. */
 export function chart(signal, { title, series, stacked, format = number, summary }) {
   const [legend, canvas] = [h("div.legend"), svg("svg", { height: HEIGHT, "aria-hidden": "true" })];
-  let points = [], totals = {}, blank, cursor = null;
+  let points = [],
+    totals = {},
+    blank,
+    cursor = null;
 
   const slot = () => (plot.clientWidth - MARGIN.left - MARGIN.right) / points.length;
   const move = (to) => {
@@ -95,11 +100,13 @@ export function chart(signal, { title, series, stacked, format = number, summary
     const time = (point, at) =>
       isMarked(point, at) && svg("text.middle", { x: x(at), y: HEIGHT - 5 }, clock(point.time).slice(0, 5));
     const band = () => ({ x: x(cursor) - width / 2, y: MARGIN.top, width, height: floor - MARGIN.top });
-    patch(canvas,
+    patch(
+      canvas,
       svg("g", cursor !== null && svg("rect.cursor", band())),
       svg("g", (blank ? [0] : rules).map(rule), points.map(time)),
-      svg("g", (stacked ? bars : curves)(series, points, { x, y, slot: width })),
-      blank && svg("text.middle.blank", { x: (MARGIN.left + right) / 2, y: floor / 2 }, blank));
+      svg("g", !blank && (stacked ? bars : curves)(series, points, { x, y, slot: width })),
+      blank && svg("text.middle.blank", { x: (MARGIN.left + right) / 2, y: floor / 2 }, blank),
+    );
   }
 
   const observer = new ResizeObserver(draw);

@@ -15,19 +15,23 @@ function listen(element, all) {
 
 /** An escape has an element of its own, so that text which only looks like one can be told apart. */
 function inline(text) {
-  return String(text).split(UNSEEN).flatMap((part, at) => {
-    if (at % 2 === 0) return part ? new Text(part) : [];
-    const mark = document.createElement("span");
-    mark.className = "escape";
-    mark.textContent = escaped(part);
-    return mark;
-  });
+  return String(text)
+    .split(UNSEEN)
+    .flatMap((part, at) => {
+      if (at % 2 === 0) return part ? new Text(part) : [];
+      const mark = document.createElement("span");
+      mark.className = "escape";
+      mark.textContent = escaped(part);
+      return mark;
+    });
 }
 
 /** Text that keeps its line breaks and tabs. */
 export function lines(text) {
   const all = new DocumentFragment();
-  for (const [at, part] of String(text).split(/([\n\t]+)/).entries()) {
+  for (const [at, part] of String(text)
+    .split(/([\n\t]+)/)
+    .entries()) {
     for (const node of at % 2 ? [part] : inline(part)) all.append(node);
   }
   all.normalize();

@@ -3,17 +3,24 @@
 /** Characters that show nothing, or that change how their neighbours are shown. */
 export const UNSEEN = /([\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}\p{Default_Ignorable_Code_Point}\u2800]+)/u;
 const NAMED = { "\n": "\\n", "\r": "\\r", "\t": "\\t" };
-const SPANS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
+const SPANS = [
+  ["d", 86400],
+  ["h", 3600],
+  ["min", 60],
+  ["s", 1],
+];
 
 export const escaped = (run) =>
   Array.from(run, (it) => NAMED[it] ?? `\\u{${it.codePointAt(0).toString(16)}}`).join("");
 
 export const visible = (text) =>
-  String(text).split(UNSEEN).map((part, at) => (at % 2 ? escaped(part) : part)).join("");
+  String(text)
+    .split(UNSEEN)
+    .map((part, at) => (at % 2 ? escaped(part) : part))
+    .join("");
 
 export const number = (value) => Number(value).toLocaleString("en", { maximumFractionDigits: 2 });
-export const counted = (count, one, many = `${one}s`) =>
-  `${number(count)} ${count === 1 ? one : many}`;
+export const counted = (count, one, many = `${one}s`) => `${number(count)} ${count === 1 ? one : many}`;
 export const words = (code) => String(code).replace("TASK_STATE_", "").replaceAll("_", " ").toLowerCase();
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const sentence = (text) => capital(text) + (/[.!?]$/.test(text) ? "" : ".");

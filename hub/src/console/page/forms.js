@@ -8,9 +8,12 @@ let serial = 0;
 export function field(label, control, hint) {
   control.id = `field-${++serial}`;
   if (hint) control.setAttribute("aria-describedby", `${control.id}-hint`);
-  return h("div.field",
-    h("label", { for: control.id }, label), control,
-    hint && h("small.muted", { id: `${control.id}-hint` }, hint));
+  return h(
+    "div.field",
+    h("label", { for: control.id }, label),
+    control,
+    hint && h("small.muted", { id: `${control.id}-hint` }, hint),
+  );
 }
 
 export const input = (name, attributes) =>

@@ -11,7 +11,10 @@ const ATTESTERS = { guest_appraisal: "VM", agent_appraisal: "Remote agent" };
 export const list = (value) => (Array.isArray(value) ? value.filter((it) => it != null) : []);
 export const text = (value) => (typeof value === "string" ? value : (JSON.stringify(value) ?? ""));
 
-const finding = (tone, title, detail) => ({ tone, title, detail });
+function finding(tone, title, detail, values = {}) {
+  const given = Object.entries(values).filter(([, value]) => value);
+  return { tone, title, detail, values: given.map(([name, value]) => [name, text(value)]) };
+}
 
 function admission({ caller, credential, provider, delegations }) {
   const [kind, subject] = [text(caller?.kind), text(caller?.subject)];
@@ -22,39 +25,39 @@ function admission({ caller, credential, provider, delegations }) {
   }
   if (credential) {
     const passes = list(delegations).length;
-    const chain = passes ? `, passed on ${counted(passes, "time")}` : "";
-    return finding("good", "Credential verified", `${subject} held ${text(credential)}${chain}.`);
+    const chain = passes > 0 && `It was passed on ${counted(passes, "time")}.`;
+    return finding("good", "Credential verified", chain, { Caller: subject, Credential: credential });
   }
-  if (provider) return finding("good", "Identity verified", `${text(provider)} vouched for ${subject}.`);
-  return finding("plain", "No credential recorded", `${kind} ${subject}`);
+  if (provider) return finding("good", "Identity verified", null, { Caller: subject, Provider: provider });
+  return finding("plain", "No credential recorded", null, { Caller: `${kind} ${subject}` });
 }
 
 function sandbox({ tier, hypervisor, image, no_boundary }) {
-  const ran = `${hypervisor ? `Under ${text(hypervisor)}. ` : ""}Image: ${text(image)}.`;
+  const ran = { Hypervisor: hypervisor, Image: image };
   return no_boundary
-    ? finding("bad", `No security boundary (${text(tier)})`, `${text(no_boundary)}. ${ran}`)
-    : finding("plain", `Ran on the ${text(tier)} tier`, ran);
+    ? finding("bad", `No security boundary (${text(tier)})`, text(no_boundary), ran)
+    : finding("plain", `Ran on the ${text(tier)} tier`, null, ran);
 }
 
 function appraisal({ kind, verdict, platform, measurement, measured, trusting, simulated }) {
   const whose = Object.hasOwn(ATTESTERS, text(kind)) ? ATTESTERS[kind] : "Caller";
-  const about = Object.entries({ Platform: platform, Measurement: measurement, Covers: measured, Trusting: trusting })
-    .filter(([, value]) => value)
-    .map(([name, value]) => `${name}: ${text(value)}.`)
-    .join(" ");
-  if (verdict !== "accept") return finding("bad", `${whose} failed attestation`, about);
+  const about = { Platform: platform, Measured: measurement, Covers: measured, Trusting: trusting };
+  if (verdict !== "accept") return finding("bad", `${whose} failed attestation`, null, about);
   return simulated
-    ? finding("warn", "SIMULATED attestation", `${whose} attested on no real hardware. ${about}`)
-    : finding("good", `${whose} attested`, about);
+    ? finding("warn", "SIMULATED attestation", `${whose} attested on no real hardware.`, about)
+    : finding("good", `${whose} attested`, null, about);
 }
 
 function receipt({ receipt, hub, why }) {
   if (receipt === "verified") {
-    return finding("good", "Receipt verified", `${text(hub)} signed for this task.`);
+    return finding("good", "Receipt verified", "The other hub has signed for what it did.", { Signer: hub });
   }
   return receipt === "invalid"
-    ? finding("bad", "FALSE RECEIPT", `From ${text(hub) || "the remote agent"}. ${text(why)}`)
-    : finding("warn", "NO RECEIPT", `Nothing shows what the remote agent did. ${text(why)}`);
+    ? finding("bad", "FALSE RECEIPT", "It does not bear out what was sent and received.", {
+        From: hub,
+        Why: why,
+      })
+    : finding("warn", "NO RECEIPT", "Nothing shows what the remote agent did.", { Why: why });
 }
 
 function acknowledgment(isGiven) {
@@ -68,18 +71,21 @@ function findings({ facts, summary }) {
   const isUnsaid = facts.simulated && !list(facts.appraisals).some((it) => it.simulated);
   return [
     admission(facts),
-    ...(appraisals.length ? appraisals : [finding("plain", "No attestation", "None is recorded for this hop.")]),
-    isUnsaid && finding("warn", "SIMULATED", "It rests on evidence from no real hardware."),
-    ...new Map(list(facts.sandboxes).map(sandbox).map((it) => [it.title + it.detail, it])).values(),
+    ...appraisals,
+    !appraisals.length && facts.caller?.kind !== "agent" && finding("plain", "No attestation"),
+    isUnsaid && finding("warn", "Rests on SIMULATED evidence", "That came from no real hardware."),
+    ...new Map(
+      list(facts.sandboxes)
+        .map(sandbox)
+        .map((it) => [it.title + it.detail, it]),
+    ).values(),
     facts.peer && receipt(facts.peer),
     facts.acknowledged !== undefined && acknowledgment(facts.acknowledged),
-    summary.denied > 0 && finding("warn", `${counted(summary.denied, "action")} denied`, ""),
+    summary.denied > 0 && finding("warn", `${counted(summary.denied, "action")} denied`),
   ].filter(Boolean);
 }
 
-function hearsay({ tone, title, detail }) {
-  return tone === "good" ? finding("info", `${title}, it says`, detail) : { tone, title, detail };
-}
+const hearsay = (it) => (it.tone === "good" ? { ...it, tone: "info", title: `${it.title}, it says` } : it);
 
 /** The tree with each hop's `findings`, and the `edge` that leads to it. */
 export function readTree(node, above = null, key = "1") {

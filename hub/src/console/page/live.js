@@ -5,7 +5,9 @@ import { button, failure, notice } from "./widgets.js";
 
 /** Runs `step` now and after each pause, but not in a hidden tab. What it returns runs it at once. */
 export function poll(signal, pause, step) {
-  let timer, turn = 0, isDue = false;
+  let timer,
+    turn = 0,
+    isDue = false;
   const run = async () => {
     clearTimeout(timer);
     if (signal.aborted) return;
@@ -26,7 +28,8 @@ export function poll(signal, pause, step) {
 export function live(signal, { load, render, every }) {
   const loading = h("div.loading", { role: "status" }, "Loading…");
   const [trouble, content] = [h("div.slot"), h("div.stack", loading)];
-  let isShown = false, isHopeless = false;
+  let isShown = false,
+    isHopeless = false;
   const pause = () => !isHopeless && (typeof every === "function" ? every() : every);
 
   const refresh = poll(signal, pause, async (isLatest) => {

@@ -10,6 +10,7 @@ import { toast } from "./widgets.js";
 
 const app = document.getElementById("app");
 let current = new AbortController();
+let isSigningIn = false;
 
 /** Takes what a sign-in has left in the address out of it, and out of the history. */
 function takeArrival() {
@@ -34,6 +35,7 @@ async function start({ code, error } = {}) {
   const { signal } = (current = new AbortController());
   closeDialogs();
   app.replaceChildren();
+  isSigningIn = true;
   let session, oidc;
   try {
     if (code !== undefined) {
@@ -48,26 +50,21 @@ async function start({ code, error } = {}) {
     error = "unreachable";
   }
   if (signal.aborted) return;
+  isSigningIn = false;
   setRights(session?.rights ?? []);
   if (!session) {
     error ??= hasToken() ? "session_ended" : undefined;
     return signIn(app, { oidc, error, retry: () => start({ code }) });
   }
   shell(app, { signal, operator: session.operator, signOut });
-  if (code !== undefined ? error : error && error !== "session_ended") {
-    toast(`That sign-in did not work. You are still ${session.operator.name}.`);
-  }
+  if (error) toast(`That sign-in did not work. You are still ${session.operator.name}.`);
 }
 
 addEventListener("hashchange", () => {
   const arrival = takeArrival();
   if (arrival) start(arrival);
 });
-sessionEvents.addEventListener("expired", () => {
-  dropToken();
-  start({ error: "session_ended" });
-});
-sessionEvents.addEventListener("changed", () => start());
+sessionEvents.addEventListener("changed", () => isSigningIn || start());
 
 applyTheme();
 start(takeArrival() ?? {});

@@ -41,12 +41,18 @@ const nowhere = () => [
 export function shell(app, { signal, operator, signOut }) {
   const nav = h("nav", { "aria-label": "Sections" });
   const main = h("main.stack", { tabindex: -1 });
-  let section, visit, waiting = 0;
+  let section,
+    visit,
+    waiting = 0;
 
   const entry = ({ name }) =>
-    h("a", { key: name, href: address([name]), "aria-current": name === section?.name && "page" },
-      icon(name), capital(name),
-      name === "approvals" && waiting > 0 && h("span.count", waiting, h("span.unseen", " waiting")));
+    h(
+      "a",
+      { key: name, href: address([name]), "aria-current": name === section?.name && "page" },
+      icon(name),
+      capital(name),
+      name === "approvals" && waiting > 0 && h("span.count", waiting, h("span.unseen", " waiting")),
+    );
   const drawNav = () => patch(nav, SECTIONS.filter((it) => may(it.right ?? "see")).map(entry));
 
   const recount = poll(signal, 3000, async (isLatest) => {
@@ -61,7 +67,10 @@ export function shell(app, { signal, operator, signOut }) {
     visit?.abort();
     visit = new AbortController();
     closeDialogs();
-    const { segments: [name = "overview", id, tab], query } = place();
+    const {
+      segments: [name = "overview", id, tab],
+      query,
+    } = place();
     section = SECTIONS.find((it) => it.name === name);
     const view = (id === undefined ? section?.all : section?.one) ?? nowhere;
     const given = { signal: AbortSignal.any([signal, visit.signal]), id, tab, query, recount };
@@ -81,17 +90,26 @@ export function shell(app, { signal, operator, signOut }) {
   };
   app.replaceChildren(
     h("a.skip", { href: "#/", on: { click: skip } }, "Skip to content"),
-    h("div.frame",
-      h("header.sidebar",
+    h(
+      "div.frame",
+      h(
+        "header.sidebar",
         h("div.brand", h("img", { src: "/assets/mark.svg", alt: "" }), "Lazaret"),
         nav,
-        h("div.operator",
-          h("div",
+        h(
+          "div.operator",
+          h(
+            "div",
             h("bdi", { title: operator.name }, operator.name),
-            h("small.muted", operator.roles.join(", "))),
+            h("small.muted", operator.roles.join(", ")),
+          ),
           iconButton("theme", "Switch between light and dark", toggleTheme),
-          iconButton("leave", "Sign out", signOut))),
-      main));
+          iconButton("leave", "Sign out", signOut),
+        ),
+      ),
+      main,
+    ),
+  );
   addEventListener("hashchange", show, { signal });
   show();
 }

@@ -1,7 +1,7 @@
 // What a task says as it runs: its messages and artifacts and, on a trial, its errors and denials.
 
 import { h, lines, patch } from "./dom.js";
-import { bytes, json, number, words } from "./format.js";
+import { bytes, json, number, sentence, words } from "./format.js";
 import { code, failure, muted, notice, prose, status, taskLink } from "./widgets.js";
 
 const MOST_SHOWN = 1_000_000;
@@ -20,7 +20,9 @@ const textOf = ({ parts }) => (parts ?? []).map(partText).join("");
 export function transcript(stream, { signal, linked }) {
   const [head, body, foot] = [h("div.actions", { role: "status" }), h("div.stack.tight"), h("div.slot")];
   const panes = new Map();
-  let id, state, room = MOST_SHOWN;
+  let id,
+    state,
+    room = MOST_SHOWN;
 
   function write(key, title, text, replaces) {
     if (!panes.has(key)) {
@@ -43,8 +45,8 @@ export function transcript(stream, { signal, linked }) {
   }
 
   function say(message) {
-    const title = message.role === "ROLE_USER" ? "Caller's message" : "Reply";
-    write(`message ${message.messageId}`, title, textOf(message), true);
+    const title = message.role === "ROLE_USER" ? "Caller's message" : "Message to the caller";
+    write(`message ${message.role} ${message.messageId}`, title, textOf(message), true);
   }
 
   function produce(artifact, appends) {
@@ -54,15 +56,18 @@ export function transcript(stream, { signal, linked }) {
 
   function stand({ state: given, message }) {
     state = words(given);
-    patch(head,
-      status(state), linked && id && muted("Task ", taskLink(id)),
-      message && h("span.said", lines(textOf(message).slice(0, 2000))));
+    patch(
+      head,
+      status(state),
+      linked && id && muted("Task ", taskLink(id)),
+      message && h("span.said", lines(textOf(message).slice(0, 2000))),
+    );
   }
 
   function take({ task, message, statusUpdate, artifactUpdate }) {
     if (task) {
       id = task.id;
-      if (!linked) task.history?.filter((it) => !isHold(it)).forEach(say);
+      if (!linked) task.history?.forEach(say);
       task.artifacts?.forEach((it) => produce(it, false));
       stand(task.status);
     }
@@ -72,8 +77,9 @@ export function transcript(stream, { signal, linked }) {
   }
 
   function deny({ method, url, code: cause, message, suggestion }) {
-    const said = [code(`${method} ${url}`), " ", prose(message ?? ""), ` (${cause})`];
-    body.append(notice("warn", "Denied", [said, suggestion && [h("br"), "To allow it: ", code(suggestion)]]));
+    const said = [message && prose(sentence(message)), muted(` (${cause})`)];
+    const cure = suggestion && [h("br"), "To allow it: ", code(suggestion)];
+    body.append(notice("warn", ["Denied ", code(`${method} ${url}`)], [said, cure]));
   }
 
   async function follow() {
@@ -93,9 +99,4 @@ export function transcript(stream, { signal, linked }) {
   }
 
   return { element: h("div.stack.tight", head, body, foot), done: follow() };
-}
-
-/** The hub's own notes of a wait, which the timeline tells better. */
-function isHold({ role, metadata }) {
-  return role !== "ROLE_USER" && metadata?.["urn:lazaret:provenance:v1"]?.code === "awaiting_approval";
 }

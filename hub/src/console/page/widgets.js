@@ -16,8 +16,10 @@ const TONES = {
 };
 
 export function toast(text) {
-  const element = h("div.toast", text);
+  const element = h("div.toast", { popover: "manual" }, text);
   document.getElementById("toasts").replaceChildren(element);
+  // As a popover it lies above any dialog.
+  element.showPopover();
   setTimeout(() => element.remove(), TOAST_MS);
 }
 
@@ -28,7 +30,8 @@ export const badge = (tone, text) => h("span.badge", { class: tone }, text);
 export const when = (time) => h("time", { datetime: time, title: local(time) }, relative(time));
 export const simulated = () => h("strong.badge.simulated", icon("warn"), "SIMULATED");
 export const taskLink = (id) => link(["tasks", id], h("code", { title: id }, shortId(id)));
-export const shortId = (id) => (id.length > 16 ? `${id.slice(0, 8)}…${id.slice(-4)}` : id);
+export const sandboxName = (name) => h("code", { title: name }, shortId(name));
+export const shortId = (id) => id.slice(0, 8);
 
 export function toneOf(state) {
   const name = words(state).replaceAll(" ", "_");
@@ -38,8 +41,15 @@ export function toneOf(state) {
 export const status = (state) => badge(toneOf(state), capital(words(state)));
 
 export function chips(all, none = "None") {
-  return all.length ? h("span.chips", all.map((it) => h("code.chip", it))) : muted(none);
+  return all.length
+    ? h(
+        "span.chips",
+        all.map((it) => h("code.chip", it)),
+      )
+    : muted(none);
 }
+
+const submitOnce = (event) => event.detail > 1 && event.preventDefault();
 
 /** One that cannot be used can still be reached, and says why. */
 export function button(label, click, { kind, right, reason, name } = {}) {
@@ -51,7 +61,7 @@ export function button(label, click, { kind, right, reason, name } = {}) {
     title: why,
     "aria-label": name,
     "aria-disabled": why ? "true" : null,
-    on: { click: why ? () => toast(why) : click },
+    on: { click: why ? () => toast(why) : (click ?? submitOnce) },
   };
   return h("button.button", attributes, label);
 }
@@ -71,7 +81,11 @@ export function iconButton(name, label, click) {
 }
 
 export const copyable = (text, what) =>
-  h("span.copyable", code(text), iconButton("copy", `Copy the ${what}`, () => copy(text)));
+  h(
+    "span.copyable",
+    code(text),
+    iconButton("copy", `Copy the ${what}`, () => copy(text)),
+  );
 
 export const command = (...parts) => h("div.command", copyable(commandLine(parts), "command"));
 
@@ -89,24 +103,34 @@ export function block(text, label) {
 }
 
 export function heading(title, { above, beside, about, actions } = {}) {
-  return h("header.heading",
-    h("div",
+  return h(
+    "header.heading",
+    h(
+      "div",
       above && h("nav.above", { "aria-label": "Breadcrumb" }, above),
       h("div.titled", h("h1", { tabindex: -1 }, title), beside),
-      about && h("p.muted", about)),
-    actions && h("div.actions", actions));
+      about && h("p.muted", about),
+    ),
+    actions && h("div.actions", actions),
+  );
 }
 
 export function card(title, content, { aside, flush } = {}) {
-  return h("section.card", { key: title, "aria-label": title },
+  return h(
+    "section.card",
+    { key: title, "aria-label": title },
     title && h("header", h("h2", title), aside),
-    h("div", { class: flush ? "flush" : "inside" }, content));
+    h("div", { class: flush ? "flush" : "inside" }, content),
+  );
 }
 
 /** Pairs of a name and a value. One without a value is left out. */
 export function facts(pairs) {
   const given = pairs.filter((pair) => pair && pair[1] != null && pair[1] !== false && pair[1] !== "");
-  return h("dl.facts", given.map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", [value]))));
+  return h(
+    "dl.facts",
+    given.map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", [value]))),
+  );
 }
 
 /** A column is its title, a function that makes its cell, and perhaps a class. */
@@ -126,11 +150,17 @@ export const forbidden = (right, title) => empty("lock", title, needs(right));
 export const prose = (text) => text.split(/`([^`]+)`/).map((it, at) => (at % 2 ? code(it) : it));
 
 export function notice(tone, title, detail, ...actions) {
-  const said = detail instanceof Error
-    ? [prose(sentence(detail.message)), detail.code && [" ", h("code.muted", `(${detail.code})`)]]
-    : detail;
-  return h("div.notice", { class: tone, role: tone === "bad" ? "alert" : null },
-    icon(tone), h("div", h("strong", title), said && h("p", said)), actions);
+  const said =
+    detail instanceof Error
+      ? [prose(sentence(detail.message)), detail.code && [" ", h("code.muted", `(${detail.code})`)]]
+      : detail;
+  return h(
+    "div.notice",
+    { class: tone, role: tone === "bad" ? "alert" : null },
+    icon(tone),
+    h("div", h("strong", title), said && h("p", said)),
+    actions,
+  );
 }
 
 export const failure = (error, ...actions) =>
@@ -140,9 +170,12 @@ export function meter(label, figure, share, warns = true) {
   const tone = !warns || share < 0.8 ? "info" : share < 1 ? "warn" : "bad";
   const percent = Math.round(Math.min(share, 1) * 100);
   const attributes = { class: tone, role: "meter", "aria-label": label, "aria-valuenow": percent };
-  return h("div.meter", { key: label },
+  return h(
+    "div.meter",
+    { key: label },
     h("div", h("span", label), muted(figure)),
-    svg("svg", attributes, svg("rect", { width: `${percent}%`, height: "100%" })));
+    svg("svg", attributes, svg("rect", { width: `${percent}%`, height: "100%" })),
+  );
 }
 
 export function tabs(label, all) {
@@ -151,7 +184,19 @@ export function tabs(label, all) {
 }
 
 export function pager({ newest, older }) {
-  return (newest || older) && h("div.pager",
-    button("Newest", newest, { reason: !newest && "These are the newest." }),
-    button("Older", older, { reason: !older && "There is nothing older." }));
+  const turn =
+    (to) =>
+    ({ currentTarget }) => {
+      currentTarget.closest("[tabindex]").focus({ preventScroll: true });
+      scrollTo(0, 0);
+      to();
+    };
+  return (
+    (newest || older) &&
+    h(
+      "div.pager",
+      button("Newest", turn(newest), { reason: !newest && "These are the newest." }),
+      button("Older", turn(older), { reason: !older && "There is nothing older." }),
+    )
+  );
 }

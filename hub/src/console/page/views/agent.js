@@ -8,27 +8,60 @@ import { field, form } from "../forms.js";
 import { live } from "../live.js";
 import { may } from "../rights.js";
 import { transcript } from "../transcript.js";
-import { block, button, card, chips, code, command, copyable, facts, forbidden, heading, link, muted } from "../widgets.js";
+import {
+  block,
+  button,
+  card,
+  chips,
+  code,
+  command,
+  copyable,
+  facts,
+  forbidden,
+  heading,
+  link,
+  muted,
+} from "../widgets.js";
 import { KINDS, callers } from "./agents.js";
 
 function terms(agent) {
-  const secrets = Object.entries(agent.secrets).map(([name, hosts]) => h("div", code(name), muted(" to "), chips(hosts)));
+  const secrets = Object.entries(agent.secrets).map(([name, hosts]) =>
+    h("div", code(name), muted(" to "), chips(hosts)),
+  );
   return [
-    card("About", [h("p", agent.description), facts([
-      ["Address", agent.url && copyable(agent.url, "address")],
-      ["Kind", KINDS[agent.kind] ?? agent.kind],
-      ["Tier", agent.tier],
-      ["Callers", callers(agent)],
-      ["Attestation policy", agent.attestation && code(agent.attestation)],
-      ["Submitted by", agent.submitted_by && party(agent.submitted_by)],
-    ])], { aside: link(["tasks"], "Its tasks", { agent: agent.name }) }),
-    card("May reach", facts([
-      ["Egress", chips(agent.egress)],
-      ["Secrets", secrets.length ? secrets : muted("None")],
-      ["Tools", chips(agent.tools)],
-      ["Models", chips(agent.models)],
-      ["Agents", chips(agent.calls)],
-    ]), { aside: muted(agent.tier ? "All else is denied" : "It runs elsewhere") }),
+    card(
+      "About",
+      [
+        h("p", agent.description),
+        facts([
+          ["Address", agent.url && copyable(agent.url, "address")],
+          ["Kind", KINDS[agent.kind] ?? agent.kind],
+          ["Tier", agent.tier],
+          ["Callers", callers(agent)],
+          ["Attestation policy", agent.attestation && code(agent.attestation)],
+          ["Submitted by", agent.submitted_by && party(agent.submitted_by)],
+        ]),
+      ],
+      { aside: link(["tasks"], "Its tasks", { agent: agent.name }) },
+    ),
+    card(
+      "May reach",
+      facts(
+        agent.tier
+          ? [
+              ["Egress", chips(agent.egress)],
+              ["Secrets", secrets.length ? secrets : muted("None")],
+              ["Tools", chips(agent.tools)],
+              ["Models", chips(agent.models)],
+              ["Agents", chips(agent.calls)],
+            ]
+          : [
+              ["Egress", "It runs elsewhere, so this hub cannot confine it."],
+              ["Secrets", secrets.length ? secrets : muted("None")],
+            ],
+      ),
+      { aside: agent.tier && muted("All else is denied") },
+    ),
   ];
 }
 
@@ -50,7 +83,8 @@ function trial(signal, name) {
   if (!may("administer")) return forbidden("administer", "You cannot run agents");
   const message = h("textarea", { name: "text", rows: 4, required: true, spellcheck: "false" });
   const [result, hint] = [h("div.slot"), h("div.slot")];
-  const suggest = () => patch(hint, command("run", name, message.value.startsWith("-") ? ["--"] : [], message.value || "TEXT"));
+  const suggest = () =>
+    patch(hint, command("run", name, message.value.startsWith("-") ? ["--"] : [], message.value || "TEXT"));
   let following;
 
   const run = (data) => {
@@ -68,9 +102,14 @@ function trial(signal, name) {
     if (key === "Enter" && (ctrlKey || metaKey)) message.form.requestSubmit();
   });
   suggest();
-  const about = "This is a real task, under the agent's own rules. What it does outside, it does for real.";
+  const about = "This runs a real task under the agent's own rules, with real effects.";
   return [
-    form("form.stack.tight", run, field("Message", message, about), h("div.actions", button("Run", null, { kind: "primary" }))),
+    form(
+      "form.stack.tight",
+      run,
+      field("Message", message, about),
+      h("div.actions", button("Run", null, { kind: "primary" })),
+    ),
     result,
     hint,
   ];

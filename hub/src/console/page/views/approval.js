@@ -1,6 +1,6 @@
 // One approval, with exactly what it is for, and the answer to it.
 
-import { Refusal, get, path, post } from "../api.js";
+import { Refusal, get, getVerbatim, path, post } from "../api.js";
 import { party, withNames } from "../directory.js";
 import { h, patch } from "../dom.js";
 import { local, sentence } from "../format.js";
@@ -8,8 +8,24 @@ import { field, input } from "../forms.js";
 import { live } from "../live.js";
 import { may, needs } from "../rights.js";
 import {
-  button, card, chips, code, command, empty, facts, failure, forbidden, heading, link, muted, notice,
-  prose, status, taskLink, toast, when,
+  button,
+  card,
+  chips,
+  code,
+  command,
+  empty,
+  facts,
+  failure,
+  forbidden,
+  heading,
+  link,
+  muted,
+  notice,
+  prose,
+  status,
+  taskLink,
+  toast,
+  when,
 } from "../widgets.js";
 import { held } from "./held.js";
 
@@ -33,41 +49,50 @@ function summary(it) {
     ["Labels", it.labels.length > 0 && chips(it.labels)],
     ["Asked", local(it.created)],
     ["Expires", OPEN.includes(it.state) && when(it.expires)],
-    ["Note", it.note],
   ]);
 }
 
 export function approval({ signal, id, recount }) {
   const above = () => link(["approvals"], "Approvals");
   const head = h("div", heading("Approval", { above: above() }));
-  const [request, buttons, trouble] = [h("div.stack"), h("div.actions"), h("div.slot")];
+  const [request, buttons] = [h("div.stack"), h("div.actions")];
+  const [trouble, outcome] = [h("div.slot"), h("div.slot")];
   const note = input("note", { maxlength: 1000, placeholder: "Optional" });
-  const decision = h("div.slot", { hidden: true }, card("Your answer", [
-    field("Note", note, "It is logged, and the agent is told that of a rejection."), trouble, buttons,
-  ]));
-  let current, isRead = false, isAnswering = false;
+  const decision = h(
+    "div.slot",
+    { hidden: true },
+    card("Your answer", [
+      field("Note", note, "It is logged. If you reject, the agent sees it too."),
+      trouble,
+      buttons,
+    ]),
+  );
+  let current,
+    isRead = false,
+    isAnswering = false;
 
   const answer = (verb, done) => async () => {
     if (isAnswering) return;
     isAnswering = true;
     try {
-      current = await post(path`/v1/approvals/${id}/${verb}`, { note: note.value.trim() || null });
+      await post(path`/v1/approvals/${id}/${verb}`, { note: note.value.trim() || null });
       patch(trouble);
       toast(done);
-      head.querySelector("h1").focus();
     } catch (error) {
       patch(trouble, failure(error));
     }
     recount();
     await region.refresh();
+    if (decision.hidden) head.querySelector("h1").focus();
     isAnswering = false;
   };
 
   // The request is read once, since each reading is logged. The lists say what becomes of it.
   async function load() {
     if (may("read") && !isRead) {
-      const shown = await withNames(signal, get(path`/v1/approvals/${id}`, {}, signal));
-      const gone = () => empty("approvals", "The request is no longer kept", "It is erased once its approval is closed.");
+      const shown = await withNames(signal, getVerbatim(path`/v1/approvals/${id}`, signal));
+      const gone = () =>
+        empty("approvals", "The request is no longer kept", "It is erased once its approval is closed.");
       request.replaceChildren(shown.held ? held(shown) : card("The request", gone()));
       isRead = true;
       return shown;
@@ -85,16 +110,26 @@ export function approval({ signal, id, recount }) {
     const { state } = given;
     patch(head, heading("Approval", { above: above(), beside: status(state), actions: muted(code(id)) }));
     decision.hidden = !OPEN.includes(state) || !may("approve");
-    patch(buttons,
-      state === "pending" && button("Approve", answer("approve", "Approved."), { kind: "primary" }),
-      button("Reject", answer("reject", "Rejected."), { kind: "danger" }));
-    return [
+    // Both stay in place, so that a second click cannot land on the other.
+    const reason = state !== "pending" && "It has been answered.";
+    patch(
+      buttons,
+      button("Approve", answer("approve", "Approved."), { kind: "primary", reason }),
+      button("Reject", answer("reject", "Rejected."), { kind: "danger" }),
+    );
+    patch(
+      outcome,
       OUTCOMES[state] && notice(...OUTCOMES[state]),
+      given.note && card("Note", given.note),
       state === "pending" && !may("approve") && notice("info", "You cannot answer this", needs("approve")),
-      card("What the hub knows", [summary(given), command("approval", "show", id)]),
-    ];
+    );
+    return card("What the hub knows", [summary(given), command("approval", "show", id)]);
   }
 
-  const region = live(signal, { load, render, every: () => (!current || OPEN.includes(current.state)) && 1500 });
-  return [head, h("div.beside.wider", request, h("div.stack", region.element, decision))];
+  const region = live(signal, {
+    load,
+    render,
+    every: () => (!current || OPEN.includes(current.state)) && 1500,
+  });
+  return [head, h("div.beside.wider", request, h("div.stack", region.element, decision, outcome))];
 }

@@ -8,24 +8,32 @@ import { live } from "../live.js";
 import { button, card, code, command, empty, muted, status, table, toast, when } from "../widgets.js";
 
 export function effects({ signal, id, hasEnded }) {
-  const undo = ({ number, what }) => () => ask({
-    title: `Undo write ${number}?`,
-    verb: "Undo",
-    danger: true,
-    content: [
-      h("p.subject", code(what)),
-      h("p", "The hub sends the request that the rule names as its undo, with the write's own headers and secrets."),
-      command("task", "undo", id, number),
-    ],
-    async run() {
-      const undone = await post(path`/v1/tasks/${id}/undo`, { number }).finally(region.refresh);
-      const failed = undone.find((it) => it.failure);
-      if (failed) throw new Error(failed.failure);
-      return undone;
-    },
-    then: (undone) => toast(`Took back ${counted(undone.length, "write")}.`),
-  });
-  const offer = (it) => it.has_undo && ["answered", "undo_unknown"].includes(it.state) &&
+  const undo =
+    ({ number, what }) =>
+    () =>
+      ask({
+        title: `Undo write ${number}?`,
+        verb: "Undo",
+        danger: true,
+        content: [
+          h("p.subject", code(what)),
+          h(
+            "p",
+            "The hub sends the request that the rule names as its undo, with the write's own headers and secrets.",
+          ),
+          command("task", "undo", id, number),
+        ],
+        async run() {
+          const undone = await post(path`/v1/tasks/${id}/undo`, { number }).finally(region.refresh);
+          const failed = undone.find((it) => it.failure);
+          if (failed) throw new Error(failed.failure);
+          return undone;
+        },
+        then: (undone) => toast(`Took back ${counted(undone.length, "write")}.`),
+      });
+  const offer = (it) =>
+    it.has_undo &&
+    ["answered", "undo_unknown"].includes(it.state) &&
     button("Undo", undo(it), {
       kind: "small",
       right: "administer",
@@ -43,7 +51,8 @@ export function effects({ signal, id, hasEnded }) {
   const none = () => empty("tasks", "No writes", "This task has sent nothing that counts as a write.");
   const region = live(signal, {
     load: () => get(path`/v1/tasks/${id}/effects`, {}, signal),
-    render: (all) => card("Writes", all.length ? table(columns, all, (it) => it.number) : none(), { flush: true }),
+    render: (all) =>
+      card("Writes", all.length ? table(columns, all, (it) => it.number) : none(), { flush: true }),
     every: () => (hasEnded() ? 10_000 : 1500),
   });
   return region.element;

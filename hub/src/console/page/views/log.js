@@ -12,7 +12,14 @@ import { setQuery } from "../router.js";
 import { button, card, command, empty, forbidden, heading, muted, pager, taskLink } from "../widgets.js";
 
 const PAGE = 50;
-const TEXTS = { partner: "Partner", agent: "Agent", task: "Task ID", host: "Host", secret: "Secret", label: "Label" };
+const TEXTS = {
+  partner: "Partner",
+  agent: "Agent",
+  task: "Task ID",
+  host: "Host",
+  secret: "Secret",
+  label: "Label",
+};
 const TIMES = { since: "Since", until: "Until" };
 const FILTERS = [...Object.keys({ ...TEXTS, ...TIMES }), "kind", "verdict", "outside"];
 
@@ -27,7 +34,8 @@ function filtersOf(given) {
 
 function controls(filters) {
   const any = (all) => [["", "Any"], ...all];
-  const time = (name) => input(name, { type: "datetime-local", step: 1, value: filters[name] && local(filters[name]) });
+  const time = (name) =>
+    input(name, { type: "datetime-local", step: 1, value: filters[name] && local(filters[name]) });
   return [
     field("Kind", select("kind", any(KINDS), filters.kind)),
     field("Verdict", select("verdict", any(["allow", "deny", "ask"]), filters.verdict)),
@@ -38,7 +46,9 @@ function controls(filters) {
 }
 
 export function log({ signal, query }) {
-  const head = heading("Log", { about: "Every decision, recorded before the hub acted on it. It holds no payloads." });
+  const head = heading("Log", {
+    about: "Every decision, recorded before the hub acted on it. It holds no payloads.",
+  });
   if (!may("audit")) return [head, card(null, forbidden("audit", "You cannot search the log"))];
   let [filters, before] = [filtersOf(query), query.before];
 
@@ -49,17 +59,29 @@ export function log({ signal, query }) {
   }
 
   function load() {
-    if (before && !/^\d+$/.test(before)) throw new Refusal(400, "invalid_params", "`before` must be a number");
-    const question = { ...filters, outside: Boolean(filters.outside), latest: PAGE, before: before ? Number(before) : null };
+    if (before && !/^\d+$/.test(before))
+      throw new Refusal(400, "invalid_params", "`before` must be a number");
+    const question = {
+      ...filters,
+      outside: Boolean(filters.outside),
+      latest: PAGE,
+      before: before ? Number(before) : null,
+    };
     return withNames(signal, get("/v1/log/entries", { q: JSON.stringify(question) }, signal));
   }
 
   function render({ rows, next, size }) {
-    const line = (row) => entryLine(row,
-      [h("span.index", number(row.index)), h("time", row.entry?.time ? local(row.entry.time) : "—")],
-      row.entry?.task && taskLink(row.entry.task));
-    const flags = Object.entries(filters).map(([name, value]) => (name === "outside" ? "--outside" : [`--${name}`, value]));
-    const none = () => empty("log", "No entry matches", "An entry must match every filter, and each exactly.");
+    const line = (row) =>
+      entryLine(
+        row,
+        [h("span.index", number(row.index)), h("time", row.entry?.time ? local(row.entry.time) : "—")],
+        row.entry?.task && taskLink(row.entry.task),
+      );
+    const flags = Object.entries(filters).map(([name, value]) =>
+      name === "outside" ? "--outside" : [`--${name}`, value],
+    );
+    const none = () =>
+      empty("log", "No entry matches", "An entry must match every filter, and each exactly.");
     const aside = muted(`${number(rows.length)} shown, of ${counted(size, "entry", "entries")} in the log`);
     return [
       card("Entries", rows.length ? h("ol.entries", rows.map(line)) : none(), { flush: true, aside }),
@@ -79,8 +101,12 @@ export function log({ signal, query }) {
     }
     questions.requestSubmit();
   };
-  const questions = form("form.filters", search,
-    controls(filters), h("div.actions.last", button("Clear", clear), button("Search", null, { kind: "primary" })));
+  const questions = form(
+    "form.filters",
+    search,
+    controls(filters),
+    h("div.actions.last", button("Clear", clear), button("Search", null, { kind: "primary" })),
+  );
   const region = live(signal, { load, render });
   return [head, questions, region.element];
 }

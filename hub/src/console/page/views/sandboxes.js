@@ -6,12 +6,25 @@ import { bytes, sentence } from "../format.js";
 import { ask, field, select } from "../forms.js";
 import { live } from "../live.js";
 import { go } from "../router.js";
-import { button, card, code, command, empty, heading, link, muted, status, table, toast, when } from "../widgets.js";
+import {
+  button,
+  card,
+  command,
+  empty,
+  heading,
+  link,
+  muted,
+  sandboxName,
+  status,
+  table,
+  toast,
+  when,
+} from "../widgets.js";
 
 export const owner = (it) => party(it.partner ?? (it.kind === "operator" ? "operator" : null));
 
 const COLUMNS = [
-  ["Sandbox", (it) => link(["sandboxes", it.name], code(it.name)), "whole"],
+  ["Sandbox", (it) => link(["sandboxes", it.name], sandboxName(it.name)), "whole"],
   ["Agent", (it) => link(["agents", it.agent], it.agent)],
   ["State", (it) => status(it.state)],
   ["Tier", (it) => it.tier, "whole"],
@@ -32,21 +45,33 @@ async function spawn(signal) {
   ask({
     title: "Spawn a sandbox",
     verb: "Spawn",
-    content: field("Agent", select("agent", names), "The sandbox is yours. It gets no task, and so no egress."),
+    content: field(
+      "Agent",
+      select("agent", names),
+      "The sandbox is yours. It gets no task, and so no egress.",
+    ),
     run: (data) => post("/v1/sandboxes", { agent: data.get("agent") }),
     then: ({ sandbox }) => go(["sandboxes", sandbox.name]),
   });
 }
 
 export function sandboxes({ signal }) {
-  const none = () => empty("sandboxes", "No sandbox is in use",
-    "One appears while a task runs, and stays if it is saved. Warm ones in the pool are not listed.",
-    command("sandbox", "spawn", "AGENT"));
-  const render = (all) => card(null, all.length ? table(COLUMNS, all, (it) => it.name) : none(), { flush: true });
+  const none = () =>
+    empty(
+      "sandboxes",
+      "No sandbox is in use",
+      "One appears while a task runs, and stays if it is saved. Warm ones in the pool are not listed.",
+      command("sandbox", "spawn", "AGENT"),
+    );
+  const render = (all) =>
+    card(null, all.length ? table(COLUMNS, all, (it) => it.name) : none(), { flush: true });
   const load = () => withNames(signal, get("/v1/sandboxes", {}, signal));
   const actions = button("Spawn a sandbox", () => spawn(signal), { kind: "primary", right: "administer" });
   return [
-    heading("Sandboxes", { about: "Where agents run. Open one to pause it, fork it or take it back in time.", actions }),
+    heading("Sandboxes", {
+      about: "Where agents run. Open one to pause it, fork it or take it back in time.",
+      actions,
+    }),
     live(signal, { load, render, every: 2000 }).element,
   ];
 }

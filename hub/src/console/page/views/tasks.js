@@ -6,7 +6,20 @@ import { h, patch } from "../dom.js";
 import { checkbox, field, form, input } from "../forms.js";
 import { live } from "../live.js";
 import { setQuery } from "../router.js";
-import { button, card, command, empty, heading, link, muted, pager, status, table, taskLink, when } from "../widgets.js";
+import {
+  button,
+  card,
+  command,
+  empty,
+  heading,
+  link,
+  muted,
+  pager,
+  status,
+  table,
+  taskLink,
+  when,
+} from "../widgets.js";
 
 const PAGE = 50;
 
@@ -19,7 +32,8 @@ const COLUMNS = [
 ];
 
 export function tasks({ signal, query }) {
-  let { before, ...filters } = { agent: query.agent, partner: query.partner, id: query.id, live: query.live, before: query.before };
+  let filters = { agent: query.agent, partner: query.partner, id: query.id, live: query.live };
+  let { before } = query;
   const suggestions = h("datalist", { id: "partners" });
 
   function turn(to) {
@@ -29,14 +43,26 @@ export function tasks({ signal, query }) {
   }
 
   function render(found) {
-    patch(suggestions, parties().map((it) => h("option", { value: it.name || it.did })));
+    patch(
+      suggestions,
+      parties().map((it) => h("option", { value: it.name || it.did })),
+    );
     const rows = found.slice(0, PAGE);
-    const none = () => before || Object.values(filters).some(Boolean)
-      ? empty("tasks", "No task matches", "Loosen the filters to see more.")
-      : empty("tasks", "No tasks yet", "A task appears when a partner calls an agent, or when you run one.", command("run", "AGENT", "TEXT"));
+    const none = () =>
+      before || Object.values(filters).some(Boolean)
+        ? empty("tasks", "No task matches", "Loosen the filters to see more.")
+        : empty(
+            "tasks",
+            "No tasks yet",
+            "A task appears when a partner calls an agent, or when you run one.",
+            command("run", "AGENT", "TEXT"),
+          );
     return [
       card(null, rows.length ? table(COLUMNS, rows, (it) => it.id) : none(), { flush: true }),
-      pager({ newest: before && (() => turn()), older: found.length > PAGE && (() => turn(rows.at(-1).number)) }),
+      pager({
+        newest: before && (() => turn()),
+        older: found.length > PAGE && (() => turn(rows.at(-1).number)),
+      }),
     ];
   }
 
@@ -50,11 +76,18 @@ export function tasks({ signal, query }) {
   const region = live(signal, { load, render, every: 2000 });
   return [
     heading("Tasks", { about: "Everything that agents have been asked to do, the latest first." }),
-    form("form.filters", search,
+    form(
+      "form.filters",
+      search,
       field("Agent", input("agent", { value: filters.agent })),
-      field("Partner", input("partner", { value: filters.partner, list: "partners", placeholder: "Name or DID" })),
-      field("Task ID", input("id", { value: filters.id })),
-      h("div.actions", button("Filter"), onlyLive), suggestions),
+      field(
+        "Partner",
+        input("partner", { value: filters.partner, list: "partners", placeholder: "Name or DID" }),
+      ),
+      field("Task ID", input("id", { value: filters.id, placeholder: "In full" })),
+      h("div.actions", button("Filter"), onlyLive),
+      suggestions,
+    ),
     region.element,
   ];
 }

@@ -23,7 +23,9 @@ export const standingBadge = (terms) =>
   standing(terms) === "expiring" ? badge("warn", "Expires soon") : status(standing(terms));
 
 function termsOf(data, old) {
-  const [did, name, attestation, quota] = ["did", "name", "attestation", "quota"].map((it) => data.get(it).trim());
+  const [did, name, attestation, quota] = ["did", "name", "attestation", "quota"].map((it) =>
+    data.get(it).trim(),
+  );
   return {
     did,
     name: name || null,
@@ -38,10 +40,18 @@ function termsOf(data, old) {
 
 function equivalent(role, terms) {
   const option = (name, value) => (value ? [`--${name}`, value] : []);
-  return command(ROLES[role].words, terms.did || "DID", "--agent", terms.agents.length ? terms.agents : "NAME",
-    option("name", terms.name), option("expires", `${terms.expires_in / DAY}d`),
-    option("attestation", terms.attestation), option("quota", terms.quota),
-    terms.drop_attestation ? "--no-attestation" : [], terms.drop_quota ? "--no-quota" : []);
+  return command(
+    ROLES[role].words,
+    terms.did || "DID",
+    "--agent",
+    terms.agents.length ? terms.agents : "NAME",
+    option("name", terms.name),
+    option("expires", `${terms.expires_in / DAY}d`),
+    option("attestation", terms.attestation),
+    option("quota", terms.quota),
+    terms.drop_attestation ? "--no-attestation" : [],
+    terms.drop_quota ? "--no-quota" : [],
+  );
 }
 
 function showCredential(credential) {
@@ -50,9 +60,14 @@ function showCredential(credential) {
     Object.assign(document.createElement("a"), { href, download: "credential.json" }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
   };
-  const told = "Send this credential to the partner. It works only with their key, and the console cannot show it again.";
-  tell("The partner is admitted", [h("p", told), block(credential, "Credential")],
-    button("Copy", () => copy(credential)), button("Download", download));
+  const told =
+    "Send this credential to the partner. It works only with their key, and the console cannot show it again.";
+  tell(
+    "The partner is admitted",
+    [h("p", told), block(credential, "Credential")],
+    button("Copy", () => copy(credential)),
+    button("Download", download),
+  );
 }
 
 /** With `old` terms, it replaces them. */
@@ -64,25 +79,62 @@ export async function admit(signal, role, old, then) {
   const { route, verb, title } = ROLES[role];
   const names = [...new Set([...offer.agents.map((it) => it.name), ...(old?.agents ?? [])])];
   const hint = h("div.slot", equivalent(role, { ...old, agents: old?.agents ?? [], expires_in: 30 * DAY }));
-  const on = { input: ({ target }) => patch(hint, equivalent(role, termsOf(new FormData(target.form), old))) };
-  const whose = role === "partner"
-    ? ["The partner gets one from ", code("lazaret id new"), "."]
-    : "Whoever holds a credential from it is admitted, within these terms.";
+  const on = {
+    input: ({ target }) => patch(hint, equivalent(role, termsOf(new FormData(target.form), old))),
+  };
+  const whose =
+    role === "partner"
+      ? ["The partner gets one from ", code("lazaret id new"), "."]
+      : "Whoever holds a credential from it is admitted, within these terms.";
 
   ask({
     title: old ? "Renew or change the terms" : title,
     verb: old ? "Renew" : verb,
-    content: h("div.stack", { on },
-      field("DID", input("did", { required: true, pattern: "\\s*did:.+", placeholder: "did:key:z6Mk…", value: old?.did, readonly: Boolean(old) }), whose),
-      h("div.pair",
+    content: h(
+      "div.stack",
+      { on },
+      field(
+        "DID",
+        input("did", {
+          required: true,
+          pattern: "\\s*did:.+",
+          placeholder: "did:key:z6Mk…",
+          value: old?.did,
+          readonly: Boolean(old),
+        }),
+        whose,
+      ),
+      h(
+        "div.pair",
         field("Name", input("name", { value: old?.name, placeholder: "Optional" })),
-        field("Expires in days", input("days", { type: "number", min: 1, max: 3650, value: 30, required: true }))),
-      h("fieldset", h("legend", "Agents that it may call"),
-        h("div.choices", names.map((name) => checkbox("agent", name, old?.agents.includes(name), name)))),
-      h("div.pair",
-        field("Attestation policy", select("attestation", [["", "None"], ...offer.attestation], old?.attestation), "Beside any agent's own."),
-        field("Quota", input("quota", { value: old?.quota, placeholder: "No limit" }), "Tasks in a period: 1000/d, 20/15m.")),
-      hint),
+        field(
+          "Expires in days",
+          input("days", { type: "number", min: 1, max: 3650, value: 30, required: true }),
+        ),
+      ),
+      h(
+        "fieldset",
+        h("legend", "Agents that it may call"),
+        h(
+          "div.choices",
+          names.map((name) => checkbox("agent", name, old?.agents.includes(name), name)),
+        ),
+      ),
+      h(
+        "div.pair",
+        field(
+          "Attestation policy",
+          select("attestation", [["", "None"], ...offer.attestation], old?.attestation),
+          "Beside any agent's own.",
+        ),
+        field(
+          "Quota",
+          input("quota", { value: old?.quota, placeholder: "No limit" }),
+          "Tasks in a period: 1000/d, 20/15m.",
+        ),
+      ),
+      hint,
+    ),
     async run(data) {
       const terms = termsOf(data, old);
       if (role === "issuer") return post(route, terms);
@@ -104,7 +156,10 @@ export function revoke(role, { did, name }, then) {
     danger: true,
     content: [
       h("p.subject", name && h("bdi.strong", name), code(did)),
-      h("p", "Its credentials and tokens stop working at once. Its waiting tasks are canceled, and its sandboxes are removed with their checkpoints."),
+      h(
+        "p",
+        "Its credentials and tokens stop working at once. Its waiting tasks are canceled, and its sandboxes are removed with their checkpoints.",
+      ),
       command(role, "revoke", did),
     ],
     run: () => post(`${ROLES[role].route}/revoke`, did),
