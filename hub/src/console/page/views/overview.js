@@ -90,7 +90,7 @@ function tiles({ live, most_live, stored, sandboxes }) {
     tile(
       "Sandboxes running",
       sandboxes.running ?? 0,
-      saved.map(([state, count]) => `${count} ${state}`).join(", ") || "None saved",
+      saved.map(([state, count]) => `${count} ${state}`).join(", ") || "None paused or archived",
       address(["sandboxes"]),
     ),
     tile(
@@ -186,9 +186,12 @@ export function overview({ signal, query }) {
       status = await get("/v1/status", {}, signal);
       samples = [];
     }
-    [source, unfinished] = [status.started, [status.latest]];
+    source = status.started;
     const all = new Map([...samples, ...status.history].map((it) => [it.time, it]));
     samples = [...all.values()].slice(-MOST_SAMPLES);
+    // A sample has the time of its end, so the one under way is drawn where it will be.
+    const began = new Date(samples.at(-1)?.time ?? status.latest.time);
+    unfinished = [{ ...status.latest, time: began.getTime() + status.step * 1000 }];
     return status;
   }
 
