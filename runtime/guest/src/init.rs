@@ -9,12 +9,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use lazaret_guest_protocol::channel::Channel;
 use lazaret_guest_protocol::machine::Sealed;
 use lazaret_guest_protocol::mux::{self, Stream};
+use lazaret_guest_protocol::socket::Socket;
 use lazaret_guest_protocol::{
     Failure, Purpose, Resource, Setup, Start, Step, VERSION, descriptors, frame,
 };
 use tokio::io::Interest;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
+use tokio_util::either::Either;
 
 use crate::children::{self, Reaper};
 use crate::command::{Command, Trigger};
@@ -34,6 +36,8 @@ pub(crate) struct Footing {
     /// Under gVisor instead, where loopback is set up already.
     pub(crate) gvisor: Option<gvisor::Meter>,
     pub(crate) sealed: Option<Sealed>,
+    /// On the host's own kernel instead, where the channel is one of its sockets.
+    pub(crate) is_on_the_host: bool,
 }
 
 /// What the guest's parts share.
@@ -93,7 +97,7 @@ pub(crate) fn live(
             biased;
             () = guest.reaper.run(changes, &guest.watch) => Ok(()),
             failed = task::run(&guest, control_streams, pipes, exiting) => failed,
-            closed = serve(&guest, channel.into(), footing.channels, network) => closed,
+            closed = serve(&guest, channel.into(), footing.channels, footing.is_on_the_host, network) => closed,
             () = guest.watch.run() => Ok(()),
         }
     })
@@ -133,6 +137,7 @@ async fn serve(
     guest: &Arc<Guest>,
     mut channel: OwnedFd,
     later: Option<UnixStream>,
+    is_on_the_host: bool,
     network: Network,
 ) -> io::Result<()> {
     let current = &guest.watch.opener;
@@ -144,7 +149,11 @@ async fn serve(
     });
     let later = later.transpose()?;
     loop {
-        let (opener, driver) = mux::start(Channel::new(channel)?, mux::Mode::Server, |stream| {
+        let stream = match is_on_the_host {
+            true => Either::Left(Socket::new(channel.into())?),
+            false => Either::Right(Channel::new(channel)?),
+        };
+        let (opener, driver) = mux::start(stream, mux::Mode::Server, |stream| {
             tokio::spawn(guest.clone().route(stream));
         });
         current.send_replace(Some(opener));

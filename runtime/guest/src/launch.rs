@@ -37,7 +37,9 @@ pub(crate) fn run() -> io::Result<()> {
     let _ = fs::write("/proc/self/oom_score_adj", "1000");
     // The guest becomes a sibling, so that the hub can wait for it once the launcher is gone.
     match split(&plan, libc::CLONE_PARENT)? {
-        Side::Inside(root) => init::live(channel.into(), root, Footing::default()),
+        Side::Inside(root) => {
+            init::live(channel.into(), root, Footing { is_on_the_host: true, ..Footing::default() })
+        }
         Side::Outside(launched, release) => {
             frame::write_blocking(&channel, &launched)?;
             release.map_or(Ok(()), Release::give)

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lazaret_guest_protocol::launch::{self, Plan};
+use lazaret_guest_protocol::socket::Socket;
 use lazaret_guest_protocol::{Failure, Resource, frame};
 use rustix::process::{Pid, Signal};
 
@@ -92,10 +93,7 @@ impl Agent {
         if let Some(failure) = failure {
             return Err(blocked::explain(&failure));
         }
-        let channel = channel
-            .set_nonblocking(true)
-            .and_then(|()| tokio::net::UnixStream::from_std(channel))
-            .trying_to("watch a sandbox's channel")?;
+        let channel = Socket::new(channel).trying_to("watch a sandbox's channel")?;
         Ok(Launched { channel: Box::new(channel), machine: Arc::new(guest) })
     }
 }

@@ -21,6 +21,8 @@ pub mod interpreter;
 pub mod launch;
 pub mod machine;
 pub mod mux;
+#[cfg(target_os = "linux")]
+pub mod socket;
 pub mod warden;
 
 use bytes::Bytes;
