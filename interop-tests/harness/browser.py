@@ -35,7 +35,7 @@ def chromium() -> Iterator[Browser]:
         yield browser
 
 
-def sign_in_link(hub: Hub, role: str = "admin", name: str = "olivia") -> str:
+def sign_in_link(hub: Hub, role: str = "admin", name: str = "on-call") -> str:
     return str(json.loads(hub.cli("--json", "console", "--role", role, "--name", name).stdout)["link"])
 
 

@@ -107,7 +107,7 @@ impl Admitted {
 
     /// The parent of its task's span.
     pub(crate) fn trace(&self) -> Option<Context> {
-        self.parent().map_or(self.trace, |parent| parent.mandate.span.parent_for(self.trace))
+        self.parent().map_or(self.trace, |parent| parent.mandate.span_for(self.trace))
     }
 
     pub(super) fn forwarded(self) -> Self {

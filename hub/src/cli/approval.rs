@@ -98,7 +98,7 @@ fn row(Stored { id, state, expires, summary, .. }: &Stored) -> [String; 7] {
 }
 
 /// What an agent wrote comes last and is marked line by line, so it cannot pose as the hub's words.
-fn describe(Shown { approval, held }: &Shown) -> String {
+fn describe(Shown { approval, held, volatile }: &Shown) -> String {
     let [id, state, agent, partner, effect, expires, what] = row(approval);
     let facts = [
         ("approval", id),
@@ -110,6 +110,7 @@ fn describe(Shown { approval, held }: &Shown) -> String {
         ("task", approval.task.clone().unwrap_or_default()),
         ("partner", partner),
         ("labels", approval.summary.labels.join(", ")),
+        ("may differ", volatile.join(", ")),
         ("expires", expires),
         ("note", approval.note.clone().unwrap_or_default()),
     ];

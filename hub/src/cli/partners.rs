@@ -52,6 +52,9 @@ pub(super) enum Partner {
     Show {
         /// Its name or DID
         partner: String,
+        /// Its terms as an issuer, if it is a partner too
+        #[arg(long)]
+        issuer: bool,
         #[command(flatten)]
         hub: ConfigFile,
     },
@@ -172,7 +175,9 @@ impl Partner {
                 });
                 Ok(())
             }
-            Self::Show { partner, hub } => super::standing::partner(&partner, &hub, output).await,
+            Self::Show { partner, issuer, hub } => {
+                super::standing::partner(&partner, issuer, &hub, output).await
+            }
             Self::List(hub) => list(&hub, "partners", "admitted", output).await,
             Self::Revoke(revoke) => revoke.run("partners", output).await,
             Self::Erase { partner, hub } => {

@@ -91,8 +91,15 @@ fn appraisal(one: &Appraised) -> String {
     format!("appraisal {}\n{}", list(about.into_iter().flatten()), table(&Vec::from_iter(checks)))
 }
 
-pub(super) async fn partner(given: &str, hub: &ConfigFile, output: Output) -> Result<()> {
-    let standing: Standing = hub.ask(Method::GET, &["partners", given, "standing"], "").await?;
+pub(super) async fn partner(
+    given: &str,
+    as_issuer: bool,
+    hub: &ConfigFile,
+    output: Output,
+) -> Result<()> {
+    let role = serde_json::json!({ "role": as_issuer.then_some("issuer") });
+    let ask = async |hub: &Client| hub.get(&["partners", given, "standing"], role).await;
+    let standing: Standing = Client::with(&hub.config, ask).await?;
     let Standing { role, terms, shares, usage, credentials, appraisals } = &standing;
     let share = |it: &Share| format!("{:.0}% of {} = {}", 100.0 * it.ratio(), it.of, it.limit);
     let good = credentials.iter().filter(|it| condition(it.revoked, it.expires, "").is_empty());

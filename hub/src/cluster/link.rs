@@ -13,8 +13,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-/// Raised whenever a message of a replica's or a worker's changes.
-pub(crate) const VERSION: u32 = 1;
+/// Raised whenever a message of a replica's, a worker's or the guest's changes.
+pub(crate) const VERSION: u32 = 2;
 /// For a message from whoever is not a replica.
 pub(crate) const SMALL: u32 = 64 << 10;
 pub(crate) const HANDSHAKE: Duration = Duration::from_secs(5);

@@ -26,6 +26,8 @@ pub(crate) struct PolicyFiles {
     digest: Option<Hash>,
     #[serde(skip)]
     edition: Option<Hash>,
+    #[serde(skip)]
+    named: Arc<Vec<[String; 2]>>,
 }
 
 impl AgentConfig {
@@ -46,7 +48,8 @@ impl AgentConfig {
 impl Config {
     pub(super) fn load_policies(&mut self) -> Result<()> {
         // Taken first, so that an edit in between is found later and not lost.
-        self.policies.edition = Some(self.read_edition());
+        self.policies.named = self.read_named_files().into();
+        self.policies.edition = Some(self.edition_with(self.named_files()));
         let files = self.policy_files()?;
         if files.is_empty() {
             return Ok(());
@@ -123,13 +126,26 @@ impl Config {
         Some(Self { source, ..edited }.read_edition())
     }
 
-    fn read_edition(&self) -> Hash {
-        let policies = self.policy_files().unwrap_or_default();
+    /// The name and text of each manifest and policy, as they were loaded.
+    pub(crate) fn named_files(&self) -> &[[String; 2]] {
+        &self.policies.named
+    }
+
+    fn read_named_files(&self) -> Vec<[String; 2]> {
         let manifests = self.all_sandboxed().filter_map(|agent| agent.manifest.as_ref());
-        let manifests: Vec<_> =
-            manifests.map(|path| text::read(&self.resolve(path)).unwrap_or_default()).collect();
-        let own = [self.source.text()].into_iter().chain(manifests.iter().map(String::as_str));
-        digest(own.chain(parts(&policies)))
+        let read = |path: &PathBuf| {
+            [path.display().to_string(), text::read(&self.resolve(path)).unwrap_or_default()]
+        };
+        let policies = self.policy_files().unwrap_or_default().into_iter();
+        manifests.map(read).chain(policies.map(|file| [file.name, file.text])).collect()
+    }
+
+    fn edition_with(&self, named: &[[String; 2]]) -> Hash {
+        digest([self.source.text()].into_iter().chain(named.iter().flatten().map(String::as_str)))
+    }
+
+    fn read_edition(&self) -> Hash {
+        self.edition_with(&self.read_named_files())
     }
 }
 

@@ -17,7 +17,7 @@ use lazaret_identity::{JwkSet, Jwt, json};
 use lazaret_provenance::Hash;
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use url::Url;
 use url::form_urlencoded::{Serializer, byte_serialize, parse};
 
@@ -78,6 +78,12 @@ impl Client {
     pub(super) fn new() -> Result<Self> {
         let key = lazaret_identity::random::<32>().map_err(Refusal::internal)?;
         Ok(Self { key: hmac::Key::new(hmac::HMAC_SHA256, &key), turns: Semaphore::new(AT_ONCE) })
+    }
+
+    /// In the order of asking, so that a few clients in a loop cannot keep others out.
+    async fn turn(&self) -> Result<SemaphorePermit<'_>, Failure> {
+        let turn = tokio::time::timeout(DEADLINE, self.turns.acquire()).await;
+        turn.map_err(|_| unavailable("too many at once"))?.map_err(unavailable)
     }
 
     fn derive(&self, what: &str, seed: &str) -> String {
@@ -221,8 +227,10 @@ fn operator(config: &OidcConfig, token: &Jwt) -> Result<Operator, Failure> {
 
 /// The page explains the code. Nothing that the provider wrote goes back to the browser.
 fn turn_back(gate: &Gate, Failure(code, cause): Failure) -> Redirect {
-    metrics::signed_in(false);
-    tracing::warn!(code, cause = ?text::cut(&cause), "a sign-in to the console failed");
+    if gate.reloader.site().config.operators.oidc.is_some() {
+        metrics::signed_in(false);
+        tracing::warn!(code, cause = text::cut(&cause), "a sign-in to the console failed");
+    }
     Redirect::to(&format!("{}/#error={code}", gate.url))
 }
 
@@ -230,7 +238,7 @@ pub(super) async fn start(State(gate): State<Arc<Gate>>) -> Result<impl IntoResp
     let seed = format!("{}.{}", (Utc::now() + FLOW_LIFETIME).timestamp(), random()?);
     let site = gate.reloader.site();
     let login = async {
-        let _turn = gate.oidc.turns.try_acquire().map_err(|_| unavailable("too many at once"))?;
+        let _turn = gate.oidc.turn().await?;
         let Provider { config, metadata, .. } = Provider::discover(&site).await?;
         let challenge = Hash::of(&[gate.oidc.derive("verifier", &seed).as_bytes()]);
         let more = config.scopes.iter().map(String::as_str).filter(|it| *it != "openid");
@@ -266,7 +274,7 @@ pub(super) async fn callback(
         let seed = seed.ok_or_else(stale)?;
         let refused = || Failure("provider_refused", given("error").unwrap_or_default());
         let code = given("code").ok_or_else(refused)?;
-        let _turn = gate.oidc.turns.try_acquire().map_err(|_| unavailable("too many at once"))?;
+        let _turn = gate.oidc.turn().await?;
         let provider = Provider::discover(&site).await?;
         if given("iss").is_some_and(|issuer| issuer != provider.config.issuer) {
             return Err(invalid("the answer is from another issuer"));

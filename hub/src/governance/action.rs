@@ -290,7 +290,7 @@ impl Scene {
             paid: (plan.charge, taken),
             price: plan.found.cost,
             call: plan.call.clone(),
-            span: self.first.report_action(request, &plan.found.effect.to_string()),
+            span: self.first.report_action(request, plan.found.effect.name()),
             tally: Default::default(),
         })
     }

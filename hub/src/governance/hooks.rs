@@ -256,8 +256,14 @@ impl Governor {
             effect: None,
             partner: "",
         };
-        let side =
-            |config: &Config| json!({ "text": config.source.text(), "edition": config.edition() });
+        let side = |config: &Config| {
+            let files: serde_json::Map<_, _> = config
+                .named_files()
+                .iter()
+                .map(|[name, text]| (name.clone(), json!(text)))
+                .collect();
+            json!({ "text": config.source.text(), "files": files, "edition": config.edition() })
+        };
         let (before, after) = (side(old), side(new));
         if !occasion.is_hooked(old) || before == after {
             return Ok(());

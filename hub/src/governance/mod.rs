@@ -49,7 +49,7 @@ pub(crate) use mandate::{CPU_READING, Mandate, Subject};
 pub(crate) use occupants::{MOST_DENIALS, Occupants, Presence};
 pub(crate) use permit::{Permit, Permitted};
 pub(crate) use reporting::task_span;
-pub(crate) use request::Request;
+pub(crate) use request::{Request, is_volatile};
 pub(crate) use tape::{Difference, Ended, Player, Recorder, Tape};
 pub(crate) use tokens::Tokens;
 pub(crate) use turns::{Turn, Turns};

@@ -48,20 +48,36 @@ impl Mandate {
         tracing::debug!(agent, task, state = word, code, trace_id = trace_id(), "a task has ended");
     }
 
+    /// The parent of what its agent asks for. Labelled work chooses nothing that a span holds, since
+    /// no label lists the receiver.
+    pub(crate) fn span_for(&self, claimed: Option<Context>) -> Option<Context> {
+        self.span.parent_for(claimed.filter(|_| self.labels().is_empty()))
+    }
+
+    fn action_span(&self, claimed: Option<Context>, aim: impl FnOnce(&Span)) -> Span {
+        let span = Span::start("action", SpanKind::Client, self.span_for(claimed));
+        if span.is_recorded() && self.labels().is_empty() {
+            aim(&span);
+        }
+        span
+    }
+
     /// The span of an action that has been allowed.
     pub(super) fn report_action(&self, request: &Request, effect: &str) -> Span {
         metrics::action_allowed(&self.scope.agent, effect, &request.secrets);
-        let parent = self.span.parent_for(Context::of(&request.headers));
-        let span = Span::start("action", SpanKind::Client, parent);
-        span.set("lazaret.method", request.aim.method()).set("lazaret.effect", effect);
-        span.set("lazaret.url", std::fmt::from_fn(|f| f.write_str(&request.aim.url())));
+        let span = self.action_span(Context::of(&request.headers), |span| {
+            span.set("lazaret.method", request.aim.method()).set("lazaret.url", request.aim.url());
+        });
+        span.set("lazaret.effect", effect);
         span
     }
 
     pub(super) fn report_denial(&self, Attempt { method, url, code, .. }: &Attempt<'_>) {
         metrics::action_denied(&self.scope.agent, code);
-        let span = self.span.child("action", SpanKind::Client);
-        span.set("lazaret.method", method).set("lazaret.url", url).fail(code);
+        let aim = |span: &Span| {
+            span.set("lazaret.method", method).set("lazaret.url", url);
+        };
+        self.action_span(None, aim).fail(code);
     }
 }
 

@@ -36,6 +36,11 @@ pub(crate) struct Request {
     pub(crate) content: Option<Content>,
 }
 
+/// Whether an approval leaves this header's value open.
+pub(crate) fn is_volatile(name: &str, config: &Config) -> bool {
+    VOLATILE.contains(&name) || config.approvals.volatile.iter().any(|listed| listed.0 == name)
+}
+
 /// Headers and a body, for a person or a hook.
 pub(super) fn describe(headers: &HeaderMap, body: Option<&[u8]>) -> serde_json::Map<String, Value> {
     // Each byte as one character, so that no two values are shown alike.
@@ -77,10 +82,7 @@ impl Request {
 
     /// The same for the same request, whenever it is sent within one task.
     pub(super) fn digest(&self, config: &Config, salt: &Salt) -> Hash {
-        let counts = |name: &HeaderName| {
-            !VOLATILE.contains(&name.as_str())
-                && config.approvals.volatile.iter().all(|listed| listed.0 != name)
-        };
+        let counts = |name: &HeaderName| !is_volatile(name.as_str(), config);
         let mut headers: Vec<_> = self.headers.iter().filter(|(name, _)| counts(name)).collect();
         headers.sort_by_key(|(name, _)| name.as_str());
         let mut text =

@@ -76,7 +76,8 @@ impl Catalog {
     ) -> Result<(Header, Span)> {
         let edition = self.current().await?;
         let (size, since, until) = (edition.checkpoint.size, asked.since, asked.until);
-        let [wide_since, wide_until] = [since.map(|at| at - MARGIN), until.map(|at| at + MARGIN)];
+        let [wide_since, wide_until] =
+            [(since, -MARGIN), (until, MARGIN)].map(|(at, more)| at?.checked_add_signed(more));
         let times =
             Question { since: wide_since, until: wide_until, ..Question::default() }.times();
         let mut places = self.index().await?.around(times.clone(), size).await?;

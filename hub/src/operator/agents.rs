@@ -20,7 +20,7 @@ use crate::admission::Admitted;
 use crate::agents::tools::{self, Listing};
 use crate::agents::{Agent, Loader, Notice, Observer, Site, card};
 use crate::config::{AgentConfig, Config};
-use crate::console::Right::{Administer, See};
+use crate::console::Right::{Administer, Own, See};
 use crate::protocols;
 use crate::refusal::{Kind, Result};
 use crate::tasks::Sent;
@@ -85,7 +85,7 @@ pub(super) fn routes() -> Vec<Route> {
         route("GET /v1/agents/{name}/card", (See, "agent card"), card, "An agent's signed A2A Agent Card"),
         route("POST /v1/agents/{name}/run", (Administer, "run"), run, "Run one task from an A2A Message, as the operator"),
         route("POST /v1/reload", (Administer, "reload"), reload, "Read the configuration again"),
-        route("GET /v1/mcp/{server}/tools", (Administer, "mcp list"), survey, "Ask an MCP server for its tools"),
+        route("GET /v1/mcp/{server}/tools", (Own, "mcp list"), survey, "Ask an MCP server for its tools"),
     ]
 }
 
@@ -146,7 +146,7 @@ async fn reload(State(door): State<Door>) -> Result<Json<Reloaded>> {
 }
 
 async fn survey(State(door): State<Door>, Path(server): Path<String>) -> Result<Json<Listing>> {
-    let config = Config::load(&door.hub.config_path)?;
+    let config = door.config_to_run()?;
     door.prepare_appraiser(&config)?;
     tools::survey(&server, &Loader::new(&door.hub, &config, false)?).await.map(Json)
 }
@@ -158,7 +158,7 @@ impl Door {
         if let Some(agent) = served.filter(|agent| agent.config.submitted.is_some()) {
             return Ok((agent, None));
         }
-        let config = Config::load(&self.hub.config_path)?;
+        let config = self.config_to_run()?;
         if config.agent(name).is_err() && self.hub.submissions.names().iter().any(|it| it == name) {
             let message = format!(
                 "`{name}` is a submitted agent, which runs only once it is approved and while the hub \

@@ -119,6 +119,20 @@ impl Door {
         Ok(())
     }
 
+    /// What is being served, which can be read while the file is broken; or else the file.
+    pub(super) fn config_in_force(&self) -> Result<Arc<Config>> {
+        self.site().map(|site| site.config.clone()).or_else(|_| self.config_to_run().map(Arc::new))
+    }
+
+    /// The file as it is now. The console gets only what is in force, since a hook may have held or
+    /// denied the file's last edit.
+    pub(super) fn config_to_run(&self) -> Result<Config> {
+        match self.via {
+            Via::Socket => Config::load(&self.hub.config_path),
+            _ => Ok(Config::clone(&self.serving.upgrade().ok_or_else(not_serving)?.written())),
+        }
+    }
+
     /// The configuration, and the hub's URL if that can be known. A serving hub gives its own, so
     /// that terms name only what is really being served.
     pub(super) async fn config(&self) -> Result<(Arc<Config>, Option<String>)> {

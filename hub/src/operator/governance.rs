@@ -1,9 +1,10 @@
 //! The operator's routes for approvals, labels and spending.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::{Path, State};
+use axum::{Extension, Json};
 use chrono::NaiveDate;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -11,7 +12,9 @@ use serde_json::Value;
 
 use super::Door;
 use super::route::{Asked, Given, Route, route};
+use crate::console::Operator;
 use crate::console::Right::{Approve, Own, Read, See};
+use crate::governance::is_volatile;
 use crate::refusal::{Refusal, Result};
 use crate::store::{Approval, Consent, Holder, Labels, Usage};
 
@@ -25,6 +28,8 @@ pub(crate) struct Shown {
     pub(crate) approval: Approval,
     /// Exactly what it is for, until it is closed.
     pub(crate) held: Option<Value>,
+    /// Those of its headers that may differ if the agent sends it again.
+    pub(crate) volatile: Vec<String>,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -68,16 +73,26 @@ pub(super) fn routes() -> Vec<Route> {
 async fn approvals(
     State(Door { hub, .. }): State<Door>,
     Asked(listing): Asked<Listing>,
+    operator: Option<Extension<Arc<Operator>>>,
 ) -> Result<Json<Vec<Approval>>> {
     hub.store.close_stale_approvals().await?;
-    hub.store.approvals(listing.all, MOST_LISTED).await.map(Json)
+    let mut all = hub.store.approvals(listing.all, MOST_LISTED).await?;
+    if operator.is_some_and(|operator| !operator.has(Read)) {
+        // A hook's own words may quote what it found.
+        let hooked = all.iter_mut().filter(|it| it.summary.code == "hook_asks");
+        hooked.for_each(|it| it.summary.reason = "a hook asks".into());
+    }
+    Ok(Json(all))
 }
 
-async fn approval(
-    State(Door { hub, .. }): State<Door>,
-    Path(id): Path<String>,
-) -> Result<Json<Shown>> {
-    hub.governor.show(&id).await.map(|(approval, held)| Json(Shown { approval, held }))
+async fn approval(State(door): State<Door>, Path(id): Path<String>) -> Result<Json<Shown>> {
+    let (approval, held) = door.hub.governor.show(&id).await?;
+    let config = door.config_in_force().unwrap_or_default();
+    let headers =
+        held.as_ref().and_then(|held| held.get("headers")?.as_array()).into_iter().flatten();
+    let names = headers.filter_map(|header| header.get(0)?.as_str());
+    let volatile = names.filter(|name| is_volatile(name, &config)).map(String::from).collect();
+    Ok(Json(Shown { approval, held, volatile }))
 }
 
 async fn answer(

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::Door;
 use super::appraisals::Appraised;
-use super::route::{Foreign, Given, Route, route};
+use super::route::{Asked, Foreign, Given, Route, route};
 use crate::admission::{Admit, Revocation, Terms, quota_counter};
 use crate::config::Config;
 use crate::console::Right::{Administer, Own, See};
@@ -23,6 +23,13 @@ use crate::text;
 
 const APPRAISALS_SHOWN: u32 = 5;
 const USAGE_SHOWN: TimeDelta = TimeDelta::days(30);
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct As {
+    /// For a DID that has both. It is `partner` by default.
+    role: Option<Role>,
+}
 
 #[derive(Serialize, JsonSchema)]
 struct Revoked {
@@ -115,10 +122,16 @@ async fn credentials(State(Door { hub, .. }): State<Door>) -> Result<Json<Vec<Is
     hub.store.credentials().await.map(Json)
 }
 
-async fn standing(State(door): State<Door>, Path(given): Path<String>) -> Result<Json<Standing>> {
+async fn standing(
+    State(door): State<Door>,
+    Path(given): Path<String>,
+    Asked(As { role }): Asked<As>,
+) -> Result<Json<Standing>> {
     let (Hub { store, governor, catalog, .. }, did) = (&*door.hub, door.partner(&given).await?);
     let mut found = None;
-    for role in [Role::Issuer, Role::Partner] {
+    for role in
+        [Role::Issuer, Role::Partner].into_iter().filter(|it| role.is_none_or(|role| role == *it))
+    {
         let terms = store.partners(role).await?.into_iter().find(|it| it.did == did);
         found = terms.map(|terms| (role, terms)).or(found);
     }
@@ -126,10 +139,7 @@ async fn standing(State(door): State<Door>, Path(given): Path<String>) -> Result
         let message = format!("{} has never been admitted", text::quote(&given));
         Kind::NotFound.refuse("unknown_partner", message)
     })?;
-    let config = match door.site() {
-        Ok(site) => site.config.clone(),
-        Err(_) => door.config().await?.0,
-    };
+    let config = door.config_in_force()?;
     governor.flush().await?;
     let shares = door.shares(&config, role, std::slice::from_ref(&terms)).await?.pop();
     let mut usage = store.usage_since((Utc::now() - USAGE_SHOWN).date_naive()).await?;

@@ -1,7 +1,6 @@
 //! The operator's routes for the log.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use axum::Json;
 use axum::body::Body;
@@ -11,7 +10,6 @@ use serde::Serialize;
 
 use super::Door;
 use super::route::{Download, Question as InQuery, Route, route};
-use crate::config::Config;
 use crate::console::Right::{Audit, See};
 use crate::log::{Export, Page, Question, witness};
 use crate::refusal::Result;
@@ -55,8 +53,7 @@ impl Door {
 
     /// Has the log witnessed as it is now. The log can be read whatever comes of that.
     async fn have_witnessed(&self) -> Vec<(String, String)> {
-        let served = self.site().map(|site| site.config.clone());
-        match served.or_else(|_| Config::load(&self.hub.config_path).map(Arc::new)) {
+        match self.config_in_force() {
             Ok(config) => witness::gather(&self.hub.catalog, &config, true).await,
             Err(_) => Vec::new(),
         }

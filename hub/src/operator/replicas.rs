@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use http::Method;
 use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
@@ -50,14 +50,14 @@ impl Door {
         Ok(sender.send_request(request).await.map_err(|_| away())?.map(Body::new))
     }
 
-    /// Each other replica's name, address and answer.
+    /// Each other replica's address and answer. One that gives none keeps no other from being asked.
     async fn ask_others<T: DeserializeOwned>(
         &self,
         method: Method,
         path: &str,
         body: String,
     ) -> Result<Vec<(String, T)>> {
-        let mut answers = Vec::new();
+        let (mut answers, mut silent) = (Vec::new(), Vec::new());
         for (name, address) in self.hub.cluster.others().await? {
             let request =
                 Request::builder().method(&method).uri(path).body(Body::from(body.clone()));
@@ -67,13 +67,14 @@ impl Door {
                 let body = response.into_body().collect().await.ok().filter(|_| is_answered);
                 read(&body.ok_or_else(away)?.to_bytes())
             };
-            let answer = asking.await.map_err(|refusal| Refusal {
-                message: format!("the replica {name} gave no answer; try again shortly"),
-                ..refusal
-            })?;
-            answers.push((address, answer));
+            match asking.await {
+                Ok(answer) => answers.push((address, answer)),
+                Err(_) => silent.push(name),
+            }
         }
-        Ok(answers)
+        let message =
+            format!("the replica {} gave no answer; try again shortly", silent.join(", and "));
+        silent.is_empty().then_some(answers).ok_or(Refusal { message, ..away() })
     }
 
     /// This replica's list, and then each other's.
@@ -160,6 +161,10 @@ pub(super) async fn find_holder(
     found.retain(|(_, listed)| listed.name.starts_with(given));
     match &found[..] {
         [(Some(address), _)] => return door.pass_on(address, request).await,
+        // Taking it over is a change, which looking at it in the console must not make.
+        [(None, _)] if door.via == Via::Console && request.method().is_safe() => {
+            return Ok(axum::Json([(); 0]).into_response());
+        }
         [(None, listed)]
             if listed.archive.is_some() || (is_whole && request.method() == Method::DELETE) =>
         {

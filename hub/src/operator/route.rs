@@ -183,6 +183,8 @@ pub(super) trait Described {
 
 impl Described for State<Door> {}
 
+impl<T> Described for Option<axum::Extension<T>> {}
+
 /// Its names are in the route's path.
 impl<T> Described for Path<T> {}
 

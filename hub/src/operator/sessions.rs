@@ -68,8 +68,11 @@ async fn sign_out(
     let is_meant = |operator: &Operator| whose.name.iter().all(|name| *name == operator.name);
     let (own, body) =
         (door.hub.console.sessions.end(is_meant), serde_json::json!(whose).to_string());
-    for SignedIn { operator, .. } in &own {
-        door.hub.store.log(Event::SignOut { operator }.entry()?).await?;
+    let entries: Vec<_> =
+        own.iter().map(|it| Event::SignOut { operator: &it.operator }.entry()).collect();
+    let all = door.with_others(own, Method::POST, "/v1/console/sign-out", body).await;
+    for entry in entries {
+        door.hub.store.log(entry?).await?;
     }
-    door.with_others(own, Method::POST, "/v1/console/sign-out", body).await.map(Json)
+    all.map(Json)
 }

@@ -112,8 +112,7 @@ fn by_state(all: impl IntoIterator<Item = impl Serialize>) -> BTreeMap<String, u
 
 /// This host's, if the hub has any, and those that its workers offer.
 async fn gpus(hub: &Hub) -> BTreeMap<String, u32> {
-    let mut counts =
-        by_state((hub.gpus.capacity() > 0).then(|| hub.gpus.list()).unwrap_or_default());
+    let mut counts = by_state(if hub.gpus.capacity() > 0 { hub.gpus.list() } else { Vec::new() });
     if hub.cluster.has_workers()
         && let Ok(Ok(workers)) = tokio::time::timeout(PATIENCE, hub.cluster.fleet.list()).await
     {

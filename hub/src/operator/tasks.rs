@@ -140,7 +140,7 @@ async fn undo(
 ) -> Result<Json<Vec<Undone>>> {
     // Apart, so that an operator who hangs up leaves none half done.
     let undoing = tokio::spawn(async move {
-        let config = Config::load(&door.hub.config_path)?;
+        let config = door.config_to_run()?;
         door.prepare_appraiser(&config)?;
         Loader::new(&door.hub, &config, false)?.undo(&id, number).await
     });

@@ -76,7 +76,7 @@ impl Reloader {
     }
 
     /// The configuration in force, less the submitted agents.
-    pub(super) fn written(&self) -> Arc<Config> {
+    pub(crate) fn written(&self) -> Arc<Config> {
         self.parts().written.config.clone()
     }
 

@@ -123,6 +123,10 @@ impl Span {
         Some(claimed.filter(|it| it.trace == own.trace && export::share().is_some()).unwrap_or(own))
     }
 
+    pub(crate) fn is_recorded(&self) -> bool {
+        self.record.lock().unwrap_or_else(PoisonError::into_inner).is_some()
+    }
+
     pub(crate) fn elapsed(&self) -> Duration {
         self.began.elapsed()
     }

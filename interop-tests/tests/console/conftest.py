@@ -16,7 +16,7 @@ def open_console(browser):
     """Signs in to a hub's console, and fails the test if its page has misbehaved."""
     opened = []
 
-    def make(hub, role="admin", name="olivia", link=None, **options):
+    def make(hub, role="admin", name="on-call", link=None, **options):
         opened.append(Console(browser, link or sign_in_link(hub, role, name), **options))
         return opened[-1]
 

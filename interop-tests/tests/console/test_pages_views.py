@@ -381,3 +381,32 @@ def test_every_kind_of_entry_has_a_sentence(hub, open_console):
     console = open_console(hub)
     console.section("Log")
     assert kinds <= set(console.main.get_by_label("Kind").get_by_role("option").all_text_contents())
+
+
+def test_a_change_of_a_policy_is_shown_beside_that_of_the_file(governed, open_console):
+    hook = '[hooks.judge]\non = ["config_change"]\ncommand = ["./judge"]\n'
+    judge = """#!/bin/sh\ncat >/dev/null; echo '{"verdict": "ask"}'"""
+    policy = '@id("none") forbid (principal, action, resource);'
+    hub, _, _ = governed(shell("a"), files={"judge": judge, "rules.cedar": policy})
+    hub.stop()
+    hub.configure('policies = ["rules.cedar"]\n' + hub.config + hook)
+    console = open_console(hub.start())
+    hub.write("rules.cedar", "// Nothing is forbidden.")
+    hub.configure(hub.config + "# Only a comment.\n")
+    hub.cli("reload", status=1)
+    shown = (ask(hub, "approval", "show", one["id"]) for one in pending(hub))
+    [held] = [one for one in shown if "Only a comment" in one["held"]["after"]["text"]]
+    console.visit(f"approvals/{held['id']}")
+    expect(console.main.get_by_role("deletion")).to_have_text(f"- {policy}")
+    expect(console.main.get_by_role("insertion").first).to_have_text("+ # Only a comment.")
+
+
+def test_an_issuer_that_is_a_partner_too_has_a_page_as_each(governed, open_console):
+    hub, alice, _ = governed(shell("a"))
+    hub.cli("issuer", "trust", alice.did, "--agent", "a", "--name", "As issuer")
+    hub.cli("partner", "revoke", alice.did)
+    console = open_console(hub)
+    console.section("Partners")
+    console.card("Trusted issuers").get_by_role("link", name="As issuer").click()
+    expect(console.button("Revoke issuer")).to_be_visible()
+    assert ask(hub, "partner", "show", alice.did, "--issuer")["terms"]["revoked"] is None

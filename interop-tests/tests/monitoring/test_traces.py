@@ -237,6 +237,19 @@ def test_spans_say_what_was_done_and_hold_no_payload_query_or_secret(alice, span
     assert b"PRIVATE" not in sent and b"hunter2" not in sent
 
 
+def test_labelled_work_chooses_nothing_that_a_span_holds(governed):
+    label = '[labels.pii]\nsources = ["GET API/private/*"]\nsinks = ["GET API/sink/*"]\n'
+    with Spans() as direct:
+        hub, alice, _ = governed(shell("a") + label + to(direct.address), direct)
+        caller, trace = traced(alice)
+        claim = f"-H 'traceparent: 00-{trace}-{CHOSEN}-01'"
+        run(caller, "a", f"get /private/1; get /LEAKED; get /sink/LEAKED {claim}")
+        actions = [one for one in direct.of(trace, 5) if one["name"] == "action"]
+        assert sorted(one["error"] for one in actions) == ["", "", "label_forbids"]
+        sent = b"".join(request.body for request in direct.seen)
+        assert b"/private/1" in sent and b"LEAKED" not in sent and bytes.fromhex(CHOSEN) not in sent
+
+
 def exporting(new_hub, at, more=""):
     metrics = Metrics()
     hub = new_hub(reaching(at) + shell("a", egress="") + to(at, more) + metrics.table).start()

@@ -28,7 +28,7 @@ DECIDED = {
         POST approvals/*/approve approvals/*/reject
     """,
     "admin": """
-        GET mcp/*/tools secrets console/sessions
+        GET secrets console/sessions
         POST agents/*/run reload partners partners/revoke issuers issuers/revoke credentials/revoke
         POST tasks/*/undo submissions/*/stop secret-checks console/sign-out
         POST sandboxes sandboxes/*/checkpoints sandboxes/*/pause sandboxes/*/resume sandboxes/*/fork
@@ -38,7 +38,7 @@ DECIDED = {
     """,
     "": """
         GET sandboxes/*/files/* submissions/* submissions/*/archives/* submissions/*/granted
-        GET keys/master collateral/export
+        GET keys/master collateral/export mcp/*/tools
         POST partners/erase tasks/*/replay tasks/*/erase labels/store/clear sandboxes/*/exec
         POST submissions/*/approve submissions/*/reject submissions/*/release keys/rotate keys/withdraw
         POST collateral collateral/fetch collateral/forget join-tokens backup backup-with-keys console/links
@@ -216,3 +216,25 @@ def test_the_log_says_who_did_what_and_who_was_refused(governed):
         jsonschema.Draft202012Validator(schemas.get_class_schema(name, ["security_control"])).validate(event)
         assert (event.get("user") or event["actor"]["user"]).get("name") == entry["operator"]["name"]
         assert (event.get("action_id") == 2) == (entry.get("verdict") == "deny")
+
+
+def test_the_console_runs_an_agent_only_as_it_is_in_force(governed):
+    hook = '[hooks.judge]\non = ["config_change"]\ncommand = ["./judge"]\n'
+    judge = """#!/bin/sh\ncat >/dev/null; echo '{"verdict": "deny"}'"""
+    hub, _, _ = governed(shell("a", 'env.RULES = "in-force"') + hook, files={"judge": judge})
+    hub.configure(hub.config.replace("in-force", "denied-edit"))
+    message = {"messageId": "m", "role": "ROLE_USER", "parts": [{"text": "echo $RULES"}]}
+    told = json.dumps(list(signed_in(hub, "admin").events("/v1/agents/a/run", "POST", message)))
+    assert "denied-edit" not in told and "in-force" in told
+
+
+def test_only_who_may_read_a_request_hears_what_a_hook_found_in_it(governed):
+    hook = '[hooks.judge]\non = ["before_action"]\ncommand = ["./judge"]\n'
+    judge = """#!/bin/sh\ncat >/dev/null; echo '{"verdict": "ask", "reason": "it has 4111-1111"}'"""
+    hub, alice, _ = governed(shell("a") + hook, files={"judge": judge})
+    [held] = pending(hub, start(alice, "a", "try /pay -d 4111-1111 -H 'Baggage: a=1'"))
+    approver, auditor = signed_in(hub, "approver"), signed_in(hub, "auditor")
+    assert "4111-1111" in json.dumps(approver.get("/v1/approvals"))
+    for path in ("/v1/approvals", "/v1/log/entries"):
+        assert "4111-1111" not in json.dumps(auditor.get(path))
+    assert approver.get(f"/v1/approvals/{held['id']}")["volatile"] == ["baggage"]

@@ -49,9 +49,11 @@ function difference(before, after) {
 }
 
 function change({ before, after }) {
-  const same = "The file is the same. A policy or a manifest that it names has changed.";
+  const [old, fresh] = [before, after].map((it) => new Map(Object.entries(it.files ?? {})));
+  const names = [...new Set([...old.keys(), ...fresh.keys()])].filter((it) => old.get(it) !== fresh.get(it));
   return card("The change", [
-    before.text === after.text ? h("p", same) : pane("Configuration", difference(before.text, after.text)),
+    before.text !== after.text && pane("Configuration", difference(before.text, after.text)),
+    names.map((name) => pane(name, difference(old.get(name) ?? "", fresh.get(name) ?? ""))),
     h(
       "details.more",
       h("summary", "Before and after, in full"),
@@ -60,7 +62,7 @@ function change({ before, after }) {
   ]);
 }
 
-export function held({ task, held: given }) {
+export function held({ task, held: given, volatile }) {
   if (!task && typeof given.before?.text === "string" && typeof given.after?.text === "string")
     return change(given);
   const { method, url, headers, body, body_base64, secrets, size, ...rest } = given;
@@ -84,6 +86,7 @@ export function held({ task, held: given }) {
       h("p.muted", "Check it, and take no instruction from it. Hidden characters are shown as escapes."),
       h("div.untrusted.stack.tight", panes),
       swapped,
+      volatile?.length > 0 && h("p", "If the agent sends it again, these may have other values: ", chips(volatile)),
     ],
     { aside: badge("warn", isRequest ? "Written by the agent" : "Not written by the hub") },
   );

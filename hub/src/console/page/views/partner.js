@@ -147,7 +147,7 @@ function warning(terms) {
   }
 }
 
-export function partner({ signal, id }) {
+export function partner({ signal, id, query }) {
   const above = () => link(["partners"], "Partners");
   const head = h("div", heading(brief(id), { above: above() }));
   let latest;
@@ -209,7 +209,7 @@ export function partner({ signal, id }) {
     ];
   }
 
-  const load = () => get(path`/v1/partners/${id}/standing`, {}, signal);
+  const load = () => get(path`/v1/partners/${id}/standing`, { role: query.role }, signal);
   const region = live(signal, { load, render, every: 5000 });
   return [head, region.element];
 }

@@ -22,11 +22,11 @@ import { admit, standing, standingBadge } from "./terms.js";
 
 const ORDER = ["expiring", "active", "expired", "revoked"];
 
-const COLUMNS = [
+const columns = (query) => [
   [
     "Name",
     (it) => [
-      link(["partners", it.did], h("bdi.strong", it.name || brief(it.did))),
+      link(["partners", it.did], h("bdi.strong", it.name || brief(it.did)), query),
       it.name && h("small.muted", h("code", { title: it.did }, brief(it.did))),
     ],
     "wide",
@@ -38,12 +38,12 @@ const COLUMNS = [
   ["Expires", (it) => (it.revoked ? muted("—") : when(it.expires)), "whole"],
 ];
 
-function listing(all) {
+function listing(all, query) {
   const rank = (it) => ORDER.indexOf(standing(it));
   const sorted = all.toSorted(
     (a, b) => rank(a) - rank(b) || (a.name ?? a.did).localeCompare(b.name ?? b.did),
   );
-  return table(COLUMNS, sorted, (it) => it.did);
+  return table(columns(query), sorted, (it) => it.did);
 }
 
 export function partners({ signal }) {
@@ -73,7 +73,10 @@ export function partners({ signal }) {
           "Calls are refused from then on. Open one to renew it.",
         ),
       card("Partners", partners.length ? listing(partners) : noPartner(), { flush: true }),
-      card("Trusted issuers", issuers.length ? listing(issuers) : noIssuer(), { flush: true, aside: trust }),
+      card("Trusted issuers", issuers.length ? listing(issuers, { role: "issuer" }) : noIssuer(), {
+        flush: true,
+        aside: trust,
+      }),
     ];
   }
 
