@@ -240,7 +240,7 @@ def test_spans_say_what_was_done_and_hold_no_payload_query_or_secret(alice, span
 def test_labelled_work_chooses_nothing_that_a_span_holds(governed):
     label = '[labels.pii]\nsources = ["GET API/private/*"]\nsinks = ["GET API/sink/*"]\n'
     with Spans() as direct:
-        hub, alice, _ = governed(shell("a") + label + to(direct.address), direct)
+        _, alice, _ = governed(shell("a") + label + to(direct.address), direct)
         caller, trace = traced(alice)
         claim = f"-H 'traceparent: 00-{trace}-{CHOSEN}-01'"
         run(caller, "a", f"get /private/1; get /LEAKED; get /sink/LEAKED {claim}")
