@@ -45,10 +45,6 @@ mod telemetry;
 mod text;
 mod worker;
 
-/// With the C library's, a brokered request spends about a tenth of the hub's time on allocation.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[tokio::main]

@@ -155,7 +155,7 @@ impl Drop for Gauge {
             ..Totals::default()
         };
         first.governor.enter_in_books(|books| {
-            books.backlog.entries.extend(entry);
+            entry.into_iter().for_each(|entry| books.backlog.add_end(entry));
             first.tally(books, used);
             match cost.0.checked_sub(paid.cost) {
                 Some(cost) => {

@@ -168,7 +168,7 @@ impl Governor {
             Some(Intent { entry, approval: None, effect: None, caps })
                 if !is_charged && caps.is_empty() =>
             {
-                let backlog = move || std::mem::take(&mut lock(&books).backlog.entries);
+                let backlog = move || lock(&books).backlog.take_due();
                 return self.store.log_action(backlog, entry).await.map(|()| Committed::Yes);
             }
             intent => intent,

@@ -1,11 +1,13 @@
 //! The commit that comes before every action, and the usage that rides along with it.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
 
 use chrono::Utc;
 use lazaret_provenance::Entry;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::effects::{self, StoredEffect};
 use super::sql::{self, Value, query};
@@ -14,6 +16,11 @@ use super::{Store, approvals, usage};
 use crate::config::Money;
 use crate::log::Trail;
 use crate::refusal::Result;
+
+/// An action that follows another's end this closely is part of a burst.
+const BURST: Duration = Duration::from_millis(1);
+/// With the next action's entry, these fill one statement.
+const MOST_ENDS: usize = 63;
 
 /// Budgets' counters share a table with quotas', under names that start so.
 pub(crate) const COUNTER: &str = "budget ";
@@ -49,6 +56,8 @@ pub(crate) struct Backlog {
     pub(crate) shares: HashMap<String, (i64, i64)>,
     /// By partner and agent.
     pub(crate) totals: HashMap<(String, String), Totals>,
+    /// How many of the entries say that an action has ended, and when the last came.
+    pub(crate) ends: Option<(usize, Instant)>,
 }
 
 /// An action that is about to be performed.
@@ -94,6 +103,24 @@ fn bounded(amount: u64) -> i64 {
 }
 
 impl Backlog {
+    pub(crate) fn add_end(&mut self, entry: Entry) {
+        self.entries.push(entry);
+        self.ends = Some((self.ends.map_or(1, |(count, _)| count + 1), Instant::now()));
+    }
+
+    /// The entries that must be stored before the next action. In a burst, those of actions' ends wait
+    /// and share one statement, so that most commits write a single page.
+    pub(crate) fn take_due(&mut self) -> Vec<Entry> {
+        let may_wait = |(count, last): (usize, Instant)| {
+            count == self.entries.len() && count < MOST_ENDS && last.elapsed() < BURST
+        };
+        if self.ends.is_some_and(may_wait) {
+            return Vec::new();
+        }
+        self.ends = None;
+        std::mem::take(&mut self.entries)
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.entries.is_empty() && self.counters.is_empty() && self.totals.is_empty()
     }
@@ -226,5 +253,27 @@ impl Store {
             .into_iter()
             .map(|((partner, agent), used)| Usage { partner, agent, used })
             .collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_the_ends_of_a_burst_wait_and_only_so_many() {
+        let entry = || Entry { salt: lazaret_provenance::Salt([0; 16]), text: String::new() };
+        let mut backlog = Backlog::default();
+        let mut end = |other: Option<Entry>| {
+            backlog.add_end(entry());
+            backlog.entries.extend(other);
+            backlog.take_due().len()
+        };
+        let taken: Vec<_> = (0..MOST_ENDS).map(|_| end(None)).filter(|count| *count > 0).collect();
+        assert_eq!(taken, [MOST_ENDS]);
+        assert_eq!([end(None), end(Some(entry()))], [0, 3]);
+        backlog.add_end(entry());
+        tokio::time::advance(BURST).await;
+        assert_eq!(backlog.take_due().len(), 1);
     }
 }
