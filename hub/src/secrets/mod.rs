@@ -93,6 +93,11 @@ impl Secrets {
         }
     }
 
+    /// Whether its source is the store, and no other.
+    pub(crate) fn is_stored(&self, name: &str) -> Result<bool> {
+        Ok(self.sources()?.describe(name).is_none())
+    }
+
     pub(crate) async fn set(&self, name: &str, value: &[u8]) -> Result<()> {
         check_name(name)?;
         self.refuse_if_elsewhere(name)?;

@@ -9,6 +9,7 @@ use axum::routing::get;
 use http::{HeaderMap, header};
 use lazaret_provenance::Hash;
 use tokio::net::TcpListener;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::{Reloader, listener};
@@ -25,9 +26,13 @@ struct Tokens(Mutex<HashMap<String, Option<Hash>>>);
 
 impl Tokens {
     async fn check(&self, hub: &Hub, name: &str, headers: &HeaderMap) -> Result<()> {
-        let read = tokio::time::timeout(PATIENCE, hub.secrets.get(name)).await;
+        // A token in a file or in Vault is revoked by making it unreadable, so nothing stands in for it.
+        let read = match hub.secrets.is_stored(name)? {
+            true => timeout(PATIENCE, hub.secrets.get(name)).await.ok().and_then(Result::ok),
+            false => Some(hub.secrets.get(name).await?),
+        };
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Ok(Ok(token)) = read {
+        if let Some(token) = read {
             known.insert(name.into(), token.map(|token| Hash::of(&[&token])));
         }
         let given =

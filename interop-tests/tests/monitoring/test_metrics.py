@@ -331,6 +331,17 @@ def test_a_scrape_needs_the_very_token_and_none_will_do_while_it_is_unset(new_hu
     assert metrics.get().status_code == 401
 
 
+def test_a_token_whose_file_is_gone_scrapes_no_more(new_hub):
+    metrics = Metrics(TOKEN)
+    hub = new_hub(f'{metrics.table}\n[secrets.scrape]\nfile = "token"\n')
+    token = hub.write("token", TOKEN)
+    token.chmod(0o600)
+    hub.start()
+    assert metrics.get().is_success
+    token.unlink()
+    assert refusal(metrics.get()) == (503, "secret_unavailable")
+
+
 @pytest.mark.own_store
 def test_a_cluster_counts_log_lag_a_lost_replica_and_an_outage_of_its_store(new_cluster, needs, tmp_path):
     needs(PROGRAMS.exists(), "PostgreSQL")
