@@ -209,7 +209,8 @@ def test_connections_are_cut_when_the_last_task_waits(new_hub, api):
     eventually(lambda: api.seen)
     sandbox.sh(name := sandbox.of(task), "touch /tmp/go")
     assert int(eventually(lambda: sandbox.sh(name, "cat /tmp/ended 2>/dev/null || :"))) != 0
-    assert state(get(alice, task)) == WAITS
+    # The way out closes before the new state is stored.
+    eventually(lambda: state(get(alice, task)) == WAITS)
 
 
 def test_a_task_goes_on_waiting_if_there_is_no_room_to_wake_it(new_hub):
