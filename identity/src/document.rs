@@ -9,10 +9,15 @@ use serde_json::{Map, Value, json};
 use crate::data_integrity::{self, Subject};
 use crate::error::quote;
 use crate::public_key::base58;
-use crate::{Curve, Did, Error, Jwk, PublicKey, SigningKey, json};
+use crate::{Curve, Did, Error, Jwk, PublicKey, SigningKey, anp, json};
 
 pub(crate) const AUTHENTICATION: &str = "authentication";
 pub(crate) const ASSERTION: &str = "assertionMethod";
+pub(crate) const CONTEXT: [&str; 3] = [
+    "https://www.w3.org/ns/did/v1",
+    "https://w3id.org/security/data-integrity/v2",
+    "https://w3id.org/security/multikey/v1",
+];
 
 /// A key's id as it was asked for, the purpose, and the key.
 type Found = (String, &'static str, PublicKey);
@@ -83,12 +88,7 @@ impl Document {
         key: SigningKey,
         now: DateTime<Utc>,
     ) -> Result<(Did, Value), Error> {
-        let did: Did = format!(
-            "did:wba:{}:e1_{}",
-            method_specific(location),
-            key.public().ed25519_thumbprint()
-        )
-        .parse()?;
+        let did = anp::bound_did(location, key.public())?;
         let document =
             data_integrity::sign(listing(&did, key.public()), &key.known_as(&did.key_id())?, now)?;
         Ok((did, document.into()))
@@ -207,21 +207,21 @@ pub(crate) fn method_specific(location: &str) -> String {
         .replace('/', ":")
 }
 
+/// The verification method that defines `key` under this id.
+pub(crate) fn multikey(did: &Did, id: &str, key: &PublicKey) -> Value {
+    let key = key.to_multibase();
+    json!({ "id": id, "type": "Multikey", "controller": did, "publicKeyMultibase": key })
+}
+
 fn listing(did: &Did, key: &PublicKey) -> Map<String, Value> {
     listing_as(did, &did.key_id(), key)
 }
 
 fn listing_as(did: &Did, id: &str, key: &PublicKey) -> Map<String, Value> {
-    let method = json!({ "id": id, "type": "Multikey", "controller": did, "publicKeyMultibase": key.to_multibase() });
-    let context = [
-        "https://www.w3.org/ns/did/v1",
-        "https://w3id.org/security/data-integrity/v2",
-        "https://w3id.org/security/multikey/v1",
-    ];
     Map::from_iter([
-        ("@context".into(), json!(context)),
+        ("@context".into(), json!(CONTEXT)),
         ("id".into(), json!(did)),
-        ("verificationMethod".into(), json!([method])),
+        ("verificationMethod".into(), json!([multikey(did, id, key)])),
         (AUTHENTICATION.into(), json!([id])),
         (ASSERTION.into(), json!([id])),
     ])

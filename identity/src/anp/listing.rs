@@ -3,14 +3,8 @@
 use chrono::{DateTime, Utc};
 use serde_json::{Map, Value, json};
 
-use crate::document::method_specific;
+use crate::document::{CONTEXT, method_specific, multikey};
 use crate::{Did, Error, PublicKey, SigningKey, data_integrity};
-
-const CONTEXT: [&str; 3] = [
-    "https://www.w3.org/ns/did/v1",
-    "https://w3id.org/security/data-integrity/v2",
-    "https://w3id.org/security/multikey/v1",
-];
 
 /// The `did:wba` that is bound to `key`. `location` is a host, with any port, and a path.
 pub fn bound_did(location: &str, key: &PublicKey) -> Result<Did, Error> {
@@ -82,10 +76,7 @@ impl Listing {
             authenticates: false,
             asserts: true,
         }));
-        let define = |Method { id, key, .. }: &Method| {
-            let key = key.to_multibase();
-            json!({ "id": id, "type": "Multikey", "controller": did, "publicKeyMultibase": key })
-        };
+        let define = |method: &Method| multikey(did, &method.id, method.key);
         let ids = |listed: fn(&&Method) -> bool| {
             methods.iter().filter(listed).map(|method| json!(method.id)).collect()
         };
