@@ -91,17 +91,10 @@ pub fn sign(
     }
     let request = Request { headers: &headers, ..request };
     let names: Vec<&str> = required_components(request, protected).collect();
-    let list = names.iter().map(|name| format!("\"{name}\"")).collect::<Vec<_>>().join(" ");
     let (mut inputs, mut signatures) = (Vec::new(), Vec::new());
     for (number, key) in (1..).zip(keys) {
-        // ANP's verifier accepts these parameters in this order only.
-        let parameters = format!(
-            "({list});created={};expires={};nonce=\"{}\";keyid=\"{}\"",
-            now.timestamp(),
-            (now + LIFETIME).timestamp(),
-            URL_SAFE_NO_PAD.encode(random::<16>()?),
-            key.key_id(),
-        );
+        let nonce = URL_SAFE_NO_PAD.encode(random::<16>()?);
+        let parameters = signature_params(&names, key, &nonce, now);
         let signature = key.sign(&signature_base(request, &names, &parameters)?);
         inputs.push(format!("sig{number}={parameters}"));
         signatures.push(format!("sig{number}=:{}:", STANDARD.encode(signature)));
@@ -235,7 +228,22 @@ fn covered_components(input: &InnerList) -> Result<Vec<&str>, Error> {
     Ok(names)
 }
 
-fn signature_base(
+/// ANP's verifier accepts these parameters in this order only.
+pub(crate) fn signature_params(
+    names: &[&str],
+    key: &SigningKey,
+    nonce: &str,
+    now: DateTime<Utc>,
+) -> String {
+    let list = names.iter().map(|name| format!("\"{name}\"")).collect::<Vec<_>>().join(" ");
+    let (created, expires) = (now.timestamp(), (now + LIFETIME).timestamp());
+    format!(
+        "({list});created={created};expires={expires};nonce=\"{nonce}\";keyid=\"{}\"",
+        key.key_id()
+    )
+}
+
+pub(crate) fn signature_base(
     request: Request<'_>,
     names: &[&str],
     parameters: &str,
@@ -291,7 +299,7 @@ fn byte_sequence(entry: &ListEntry) -> Option<&[u8]> {
     }
 }
 
-fn sha_256_field(body: &[u8]) -> String {
+pub(crate) fn sha_256_field(body: &[u8]) -> String {
     ["sha-256=:", &STANDARD.encode(digest(&SHA256, body)), ":"].concat()
 }
 

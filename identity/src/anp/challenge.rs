@@ -1,13 +1,12 @@
 //! Signs requests for an ANP server, which may demand a nonce of its own choosing.
 
-use aws_lc_rs::digest::{SHA256, digest};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use chrono::{DateTime, Utc};
 use http::{HeaderMap, HeaderValue, header};
 
 use super::{after_scheme, parameters};
-use crate::request_signature::{LIFETIME, Request};
+use crate::request_signature::{Request, sha_256_field, signature_base, signature_params};
 use crate::{Error, SigningKey, random};
 
 const LONGEST_NONCE: usize = 256;
@@ -44,31 +43,19 @@ pub fn sign_request(
     };
     let mut headers = request.headers.clone();
     if !request.body.is_empty() {
-        let hash = STANDARD.encode(digest(&SHA256, request.body));
-        headers.insert("content-digest", value(format!("sha-256=:{hash}:"))?);
+        headers.insert("content-digest", value(sha_256_field(request.body))?);
     }
-    let authority = request.target.authority().ok_or_else(|| invalid("the URL has no host"))?;
-    let mut covered = vec![
-        ("@method", request.method.as_str().into()),
-        ("@target-uri", request.target.to_string().into_bytes()),
-        ("@authority", authority.as_str().to_ascii_lowercase().into_bytes()),
-    ];
+    if request.target.authority().is_none() {
+        return Err(invalid("the URL has no host"));
+    }
+    let mut names = vec!["@method", "@target-uri", "@authority"];
     for name in ["content-digest"].iter().chain(protected) {
-        covered.extend(headers.get(*name).map(|held| (*name, held.as_bytes().trim_ascii().into())));
+        if headers.contains_key(*name) {
+            names.push(*name);
+        }
     }
-
-    let names: Vec<_> = covered.iter().map(|(name, _)| format!("\"{name}\"")).collect();
-    // The official verifier accepts these parameters in this order only.
-    let input = format!(
-        "({});created={};expires={};nonce=\"{nonce}\";keyid=\"{}\"",
-        names.join(" "),
-        now.timestamp(),
-        (now + LIFETIME).timestamp(),
-        key.key_id(),
-    );
-    covered.push(("@signature-params", input.clone().into_bytes()));
-    let line = |(name, value): &(&str, Vec<u8>)| [b"\"", name.as_bytes(), b"\": ", value].concat();
-    let base = covered.iter().map(line).collect::<Vec<_>>().join(&b'\n');
+    let input = signature_params(&names, key, &nonce, now);
+    let base = signature_base(Request { headers: &headers, ..request }, &names, &input)?;
     headers.insert("signature-input", value(format!("sig1={input}"))?);
     headers.insert("signature", value(format!("sig1=:{}:", STANDARD.encode(key.sign(&base))))?);
     Ok(headers)
