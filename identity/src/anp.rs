@@ -8,7 +8,7 @@ use chrono::{DateTime, Utc};
 use serde_json::{Map, Value};
 
 pub use challenge::{challenged_nonce, sign_request};
-pub use legacy::{LegacyHeader, LegacyVerified};
+pub use legacy::LegacyHeader;
 pub use listing::{Listing, bound_did};
 
 use crate::data_integrity::{self, Subject};

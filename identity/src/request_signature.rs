@@ -43,8 +43,8 @@ pub struct Request<'a> {
 /// One good signature. Whether it is a replay is for the caller to find out.
 #[derive(Debug, Clone)]
 pub struct Verified {
-    signer: Did,
-    single_use: SingleUse,
+    pub(crate) signer: Did,
+    pub(crate) single_use: SingleUse,
 }
 
 impl Verified {

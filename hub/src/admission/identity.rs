@@ -142,7 +142,7 @@ impl Admission {
                 };
                 let (good, _) =
                     self.holders_resolver(basis).await?.check(header.did(), check).await?;
-                shown.single_uses.push(SingleUse::new(good.fingerprint(), good.stale_after()));
+                shown.single_uses.push(good.single_use());
             }
             Means::Token(token) => {
                 let proof = token

@@ -6,23 +6,21 @@
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD_INDIFFERENT as BASE64URL;
-use chrono::{DateTime, SubsecRound, TimeDelta, Utc};
+use chrono::{DateTime, SubsecRound, Utc};
 use serde_json::json;
 
 use super::{after_scheme, parameters};
 use crate::error::quote;
-use crate::request_signature::LIFETIME;
-use crate::{Did, Document, Error, jcs};
+use crate::request_signature::{LIFETIME, SKEW, Verified};
+use crate::{Did, Document, Error, SingleUse, jcs};
 
-/// How far the signer's clock may run ahead.
-const SKEW: TimeDelta = TimeDelta::seconds(60);
 const LONGEST: usize = 4096;
 
 /// A well-formed header, which proves nothing yet.
 ///
 /// A server calls [`parse`](Self::parse) on the value of `Authorization`, resolves
 /// [`did`](Self::did), calls [`verify`](Self::verify) with that document and its own host name, and
-/// then spends the [`LegacyVerified::fingerprint`] as it would that of any request signature.
+/// then spends the [`Verified::single_use`] as it would that of any request signature.
 #[derive(Debug, Clone)]
 pub struct LegacyHeader {
     did: Did,
@@ -34,14 +32,6 @@ pub struct LegacyHeader {
     /// What the signed object may call the server's host.
     audience_names: &'static [&'static str],
     signature: Vec<u8>,
-}
-
-/// A good header. Whether it is a replay is for the caller to find out, by its fingerprint.
-#[derive(Debug, Clone)]
-pub struct LegacyVerified {
-    signer: Did,
-    fingerprint: Vec<u8>,
-    stale_after: DateTime<Utc>,
 }
 
 fn invalid(cause: &str) -> Error {
@@ -96,7 +86,7 @@ impl LegacyHeader {
         document: &Document,
         audience: &str,
         now: DateTime<Utc>,
-    ) -> Result<LegacyVerified, Error> {
+    ) -> Result<Verified, Error> {
         let Self { did, nonce, timestamp, .. } = self;
         let (from, until) = (self.created - SKEW, self.created + LIFETIME);
         if now < from || now > until {
@@ -112,31 +102,15 @@ impl LegacyHeader {
         if !self.audience_names.iter().any(signed_as) {
             return Err(invalid(&format!("was not signed by {did} for {}", quote(audience))));
         }
+        // A replay has the same DID and nonce, however it is spelt.
         let spent = json!([super::SCHEME, did, nonce]).to_string();
-        let fingerprint = digest(&SHA256, spent.as_bytes()).as_ref().to_vec();
-        Ok(LegacyVerified { signer: did.clone(), fingerprint, stale_after: until })
-    }
-}
-
-impl LegacyVerified {
-    /// Who signed.
-    pub fn signer(&self) -> &Did {
-        &self.signer
-    }
-
-    /// A hash of the DID and the nonce. A replay has the same one, however it is spelt.
-    pub fn fingerprint(&self) -> &[u8] {
-        &self.fingerprint
-    }
-
-    /// When the header stops counting, and its fingerprint can be forgotten.
-    pub fn stale_after(&self) -> DateTime<Utc> {
-        self.stale_after
+        Ok(Verified { signer: did.clone(), single_use: SingleUse::new(spent.as_bytes(), until) })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use chrono::TimeDelta;
     use lazaret_testkit::shared_json;
 
     use super::*;
@@ -151,10 +125,10 @@ mod tests {
         document: &Document,
         host: &str,
         at: DateTime<Utc>,
-    ) -> Result<Vec<u8>, &'static str> {
+    ) -> Result<SingleUse, &'static str> {
         let verified =
             LegacyHeader::parse(header).and_then(|h| h.unwrap().verify(document, host, at));
-        verified.map(|good| good.fingerprint).map_err(|error| error.code())
+        verified.map(|good| good.single_use()).map_err(|error| error.code())
     }
 
     fn web(location: &str, key: &SigningKey) -> Document {
@@ -172,9 +146,12 @@ mod tests {
 
         let parsed = LegacyHeader::parse(header).unwrap().unwrap();
         let good = parsed.verify(&document, "127.0.0.1", at(0)).unwrap();
-        assert_eq!((parsed.did(), good.signer(), good.stale_after()), (&did, &did, at(300)));
+        assert_eq!(
+            (parsed.did(), good.signer(), good.single_use().stale_after()),
+            (&did, &did, at(300))
+        );
         let respelt = header.replace("v=\"1.1\", ", "").replace("Ag\"", "Ag==\"");
-        assert_eq!(check(&respelt, &document, "127.0.0.1", at(300)).unwrap(), good.fingerprint());
+        assert_eq!(check(&respelt, &document, "127.0.0.1", at(300)).unwrap(), good.single_use());
 
         assert_eq!(check(header, &document, "example.com", at(0)), Err("invalid_signature"));
         for seconds in [-61, 301] {
