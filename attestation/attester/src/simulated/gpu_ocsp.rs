@@ -1,16 +1,19 @@
 //! The OCSP responder for simulated GPUs. Each CA answers through a delegate.
 
+use std::time::Duration;
+
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use chrono::{DateTime, TimeDelta, Utc};
-use der::{Decode, Encode, Tag, asn1::AnyRef};
+use der::{
+    Decode, Encode, Tag,
+    asn1::{AnyRef, GeneralizedTime},
+};
 
 use super::{
     Made,
     gpu::{Fault, Gpu},
-    gpu_pki::{
-        FIRST_CHIP_SERIAL, Hierarchy, Member, RIM_SIGNER_SERIAL, explicit, time, unknown_extension,
-    },
-    pki::{Der, extension, oid, sequence, tagged},
+    gpu_pki::{FIRST_CHIP_SERIAL, Hierarchy, Member, RIM_SIGNER_SERIAL, unknown_extension},
+    pki::{Der, explicit, extension, oid, sequence, tagged},
 };
 
 const NONCE: &str = "1.3.6.1.5.5.7.48.1.2";
@@ -97,4 +100,10 @@ fn responder(gpu: &Gpu) -> Made<Member> {
     let usage = if unauthorized { "1.3.6.1.5.5.7.3.3" } else { "1.3.6.1.5.5.7.3.9" };
     responder.extensions.push(extension("2.5.29.37", &sequence(&[oid(usage)?])?)?);
     Ok(responder)
+}
+
+/// Unlike a certificate, a response has GeneralizedTime for every date.
+fn time(at: DateTime<Utc>) -> Made<Der> {
+    let since_epoch = Duration::from_secs(at.timestamp().try_into()?);
+    Ok(GeneralizedTime::from_unix_duration(since_epoch)?.to_der()?)
 }

@@ -1,17 +1,18 @@
 //! The certificates of simulated GPUs and of their manifests: ECDSA P-384 with SHA-384 throughout.
 
-use std::time::Duration;
-
 use chrono::{DateTime, Utc};
 use der::{
-    Encode, Tag, TagNumber,
-    asn1::{BitStringRef, GeneralizedTime, UintRef},
+    Encode, Tag,
+    asn1::{BitStringRef, UintRef},
 };
 
 use super::{
     Made,
     gpu::{Fault, Gpu},
-    pki::{Der, Party, Period, basic_constraints, extension, oid, sequence, tagged},
+    pki::{
+        Der, Party, Period, basic_constraints, distinguished_name, explicit, extension, oid,
+        sequence, tagged, time,
+    },
 };
 use crate::gpu::{TEST_DEVICE_ROOT, TEST_RIM_ROOT};
 
@@ -49,10 +50,7 @@ impl Member {
     }
 
     pub(super) fn name(&self) -> Made<Der> {
-        let part = |id, text: &str| {
-            tagged(Tag::Set, &sequence(&[oid(id)?, tagged(Tag::Utf8String, text.as_bytes())?])?)
-        };
-        sequence(&[part("2.5.4.10", "Lazaret simulated platform")?, part("2.5.4.3", &self.name)?])
+        distinguished_name(&self.name)
     }
 
     pub(super) fn certify(&self, subject: &Self, now: DateTime<Utc>) -> Made<Der> {
@@ -62,7 +60,7 @@ impl Member {
             subject.serial.to_der()?,
             algorithm()?,
             self.name()?,
-            sequence(&[validity_time(period.from)?, validity_time(period.until)?])?,
+            sequence(&[time(period.from)?, time(period.until)?])?,
             subject.name()?,
             subject.key_info()?,
             explicit(3, &sequence(&subject.extensions)?)?,
@@ -181,24 +179,4 @@ pub(super) fn unknown_extension() -> Made<Der> {
 
 fn algorithm() -> Made<Der> {
     sequence(&[oid("1.2.840.10045.4.3.3")?])
-}
-
-pub(super) fn explicit(number: u32, content: &[u8]) -> Made<Der> {
-    tagged(Tag::ContextSpecific { constructed: true, number: TagNumber(number) }, content)
-}
-
-pub(super) fn time(at: DateTime<Utc>) -> Made<Der> {
-    Ok(GeneralizedTime::from_unix_duration(since_epoch(at)?)?.to_der()?)
-}
-
-/// RFC 5280 asks for UTCTime as far as it reaches.
-fn validity_time(at: DateTime<Utc>) -> Made<Der> {
-    match der::asn1::UtcTime::from_unix_duration(since_epoch(at)?) {
-        Ok(time) => Ok(time.to_der()?),
-        Err(_) => time(at),
-    }
-}
-
-fn since_epoch(at: DateTime<Utc>) -> Made<Duration> {
-    Ok(Duration::from_secs(at.timestamp().try_into()?))
 }

@@ -42,11 +42,11 @@ pub(super) fn extension(id: &str, value: &[u8]) -> Made<Der> {
     sequence(&[oid(id)?, tagged(Tag::OctetString, value)?])
 }
 
-fn explicit(number: u32, content: &[u8]) -> Made<Der> {
+pub(super) fn explicit(number: u32, content: &[u8]) -> Made<Der> {
     tagged(Tag::ContextSpecific { constructed: true, number: TagNumber(number) }, content)
 }
 
-fn time(at: DateTime<Utc>) -> Made<Der> {
+pub(super) fn time(at: DateTime<Utc>) -> Made<Der> {
     let since_epoch = Duration::from_secs(at.timestamp().try_into()?);
     // RFC 5280 asks for UTCTime as far as it reaches.
     Ok(match UtcTime::from_unix_duration(since_epoch) {
@@ -176,9 +176,9 @@ impl Party {
             explicit(0, &2u8.to_der()?)?,
             serial.to_der()?,
             self.algorithm()?,
-            self.distinguished_name()?,
+            distinguished_name(&self.name)?,
             sequence(&[time(period.from)?, time(period.until)?])?,
-            subject.distinguished_name()?,
+            distinguished_name(&subject.name)?,
             public_key,
             explicit(3, &sequence(extensions)?)?,
         ])?;
@@ -226,7 +226,7 @@ impl Party {
         let mut body = vec![
             1u8.to_der()?,
             self.algorithm()?,
-            self.distinguished_name()?,
+            distinguished_name(&self.name)?,
             time(period.from)?,
             time(period.until)?,
         ];
@@ -265,13 +265,13 @@ impl Party {
         ])?;
         sequence(&[oid("1.2.840.113549.1.1.10")?, parameters])
     }
+}
 
-    fn distinguished_name(&self) -> Made<Der> {
-        let part = |id, text: &str| {
-            tagged(Tag::Set, &sequence(&[oid(id)?, tagged(Tag::Utf8String, text.as_bytes())?])?)
-        };
-        sequence(&[part("2.5.4.10", "Lazaret simulated platform")?, part("2.5.4.3", &self.name)?])
-    }
+pub(super) fn distinguished_name(name: &str) -> Made<Der> {
+    let part = |id, text: &str| {
+        tagged(Tag::Set, &sequence(&[oid(id)?, tagged(Tag::Utf8String, text.as_bytes())?])?)
+    };
+    sequence(&[part("2.5.4.10", "Lazaret simulated platform")?, part("2.5.4.3", name)?])
 }
 
 pub(super) fn basic_constraints(ca: bool) -> Made<Der> {
