@@ -83,9 +83,13 @@ impl Certificate {
             && self.signed(&crl.der, signature_algorithm, signature)
     }
 
-    pub(crate) fn check_dates(&self, at: DateTime<Utc>) -> Result<(), Reason> {
+    pub(crate) fn period(&self) -> (DateTime<Utc>, DateTime<Utc>) {
         let validity = self.body().validity();
-        let (from, until) = (instant(validity.not_before), instant(validity.not_after));
+        (instant(validity.not_before), instant(validity.not_after))
+    }
+
+    pub(crate) fn check_dates(&self, at: DateTime<Utc>) -> Result<(), Reason> {
+        let (from, until) = self.period();
         let what = format!("the certificate {:?}", self.name());
         check_period(Code::CertificateTime, &what, from, until, at)
     }
@@ -139,11 +143,6 @@ impl Certificate {
     pub(crate) fn issuer_der(&self) -> Vec<u8> {
         // A name that was decoded can be encoded, and an empty one would match nothing.
         self.body().issuer().to_der().unwrap_or_default()
-    }
-
-    pub(crate) fn period(&self) -> (DateTime<Utc>, DateTime<Utc>) {
-        let validity = self.body().validity();
-        (instant(validity.not_before), instant(validity.not_after))
     }
 
     pub(crate) fn is_named_as_issuer_of(&self, subject: &Self) -> bool {
@@ -209,13 +208,18 @@ impl Crl {
         revoked.any(|entry| entry.serial_number == *certificate.body().serial_number())
     }
 
-    pub(crate) fn check_dates(&self, code: Code, at: DateTime<Utc>) -> Result<(), Reason> {
+    /// `None` if it does not say when it expires.
+    pub(crate) fn period(&self) -> Option<(DateTime<Utc>, DateTime<Utc>)> {
         let body = &self.parsed.tbs_cert_list;
+        Some((instant(body.this_update), instant(body.next_update?)))
+    }
+
+    pub(crate) fn check_dates(&self, code: Code, at: DateTime<Utc>) -> Result<(), Reason> {
         let what = format!("the CRL of {:?}", self.issuer_name());
-        let until = body
-            .next_update
+        let (from, until) = self
+            .period()
             .ok_or_else(|| Reason::new(code, format!("{what} does not say when it expires")))?;
-        check_period(code, &what, instant(body.this_update), instant(until), at)
+        check_period(code, &what, from, until, at)
     }
 }
 
