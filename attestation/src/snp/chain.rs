@@ -93,7 +93,7 @@ impl<'a> Chain<'a> {
         for certificate in certificates {
             if certificate.is_self_issued() {
                 check_pinned(certificate)?;
-            } else if matches!(certificate.name().as_str(), "SEV-VCEK" | "SEV-VLEK") {
+            } else if is_leaf(certificate) {
                 leaves.push(certificate);
             } else {
                 intermediates.push(certificate);
@@ -184,6 +184,11 @@ impl<'a> Chain<'a> {
         );
         crl.check_dates(Code::CrlExpired, at)
     }
+}
+
+/// Whether it is named as a VCEK or a VLEK.
+pub(crate) fn is_leaf(certificate: &Certificate) -> bool {
+    matches!(certificate.name().as_str(), "SEV-VCEK" | "SEV-VLEK")
 }
 
 /// A chip sends the same chain every time, and its RSA signatures cost as much as the report's.
