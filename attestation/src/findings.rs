@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::{Claims, Hex, Reason, cloud::VtpmClaims, gpu, policy::Root};
+use crate::{Claims, Hex, Reason, cloud::VtpmClaims, gpu, policy::Root, reason::add_new};
 
 /// Something that [`inspect`](crate::inspect) was given nothing to check against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -62,10 +62,6 @@ impl Findings {
 
     /// Adds failures, keeping the first of each code.
     pub(crate) fn refuse(&mut self, reasons: impl IntoIterator<Item = Reason>) {
-        for reason in reasons {
-            if self.reasons.iter().all(|known| known.code != reason.code) {
-                self.reasons.push(reason);
-            }
-        }
+        add_new(&mut self.reasons, reasons);
     }
 }

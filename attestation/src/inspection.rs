@@ -11,7 +11,7 @@ use crate::{
     cloud::{self, IssuerKeys, VtpmClaims},
     encoding, gpu,
     policy::{Root, assess, no_gpu_table, starting_policy},
-    reason::printable,
+    reason::{add_new, printable},
 };
 
 /// The outcome of [`inspect`].
@@ -116,11 +116,7 @@ fn inspect_gpus(findings: gpu::Findings, policy: Option<&Policy>) -> Report {
             Vec::from_iter(Root::Simulated.check_is_vendor().err().filter(|_| findings.simulated))
         }
     };
-    reasons.extend(
-        objections
-            .into_iter()
-            .filter(|new| findings.reasons.iter().all(|old| old.code != new.code)),
-    );
+    add_new(&mut reasons, objections);
     reasons.extend(policy.map(|_| {
         let message = "GPUs' evidence alone satisfies no policy: give the envelope that has the \
                        CPU's evidence too";

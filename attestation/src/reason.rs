@@ -191,6 +191,15 @@ impl fmt::Display for Reason {
     }
 }
 
+/// Adds to `known` each reason whose code it does not have yet.
+pub(crate) fn add_new(known: &mut Vec<Reason>, more: impl IntoIterator<Item = Reason>) {
+    for reason in more {
+        if known.iter().all(|other| other.code != reason.code) {
+            known.push(reason);
+        }
+    }
+}
+
 /// Returns from the check with a [`Reason`] unless the condition holds.
 macro_rules! require {
     ($condition:expr, $code:ident, $($message:tt)+) => {

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Hex, Reason};
+use crate::{Hex, Reason, reason::add_new};
 
 /// A generation of GPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -218,11 +218,7 @@ pub struct Findings {
 
 impl Findings {
     pub(super) fn refuse(&mut self, reasons: impl IntoIterator<Item = Reason>) {
-        for reason in reasons {
-            if self.reasons.iter().all(|known| known.code != reason.code) {
-                self.reasons.push(reason);
-            }
-        }
+        add_new(&mut self.reasons, reasons);
     }
 
     pub(super) fn skip(&mut self, unchecked: Unchecked) {
