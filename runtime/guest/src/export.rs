@@ -11,9 +11,9 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use lazaret_guest_protocol::files::{Item, Kind, Piece, Selection, WORKSPACE};
+use lazaret_guest_protocol::files::{Item, Kind, Piece, Selection, WORKSPACE, read_chunks};
+use lazaret_guest_protocol::frame;
 use lazaret_guest_protocol::mux::Stream;
-use lazaret_guest_protocol::{CHUNK, frame};
 
 use crate::layer::{Inventory, NOT_OF_THE_ROOT};
 
@@ -123,12 +123,8 @@ impl<'a> Export<'a> {
 
         let Some(file) = file else { return Ok(()) };
         // A file that shrinks meanwhile is filled up to the size that was announced.
-        let (mut content, mut left) = (file.chain(io::repeat(0)), metadata.len());
-        while left > 0 {
-            let mut chunk = vec![0; left.min(CHUNK as u64) as usize];
-            content.read_exact(&mut chunk)?;
-            left -= chunk.len() as u64;
-            frame::write(&mut self.stream, &Piece::Data(chunk.into())).await?;
+        for chunk in read_chunks(file.chain(io::repeat(0)), metadata.len()) {
+            frame::write(&mut self.stream, &Piece::Data(chunk?)).await?;
         }
         Ok(())
     }

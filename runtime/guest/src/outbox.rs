@@ -3,11 +3,12 @@
 //! None of the agent's processes is left by now, so nothing changes under the walk.
 
 use std::fs::{self, DirEntry, File, Permissions};
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use lazaret_guest_protocol::{CHUNK, Event};
+use lazaret_guest_protocol::Event;
+use lazaret_guest_protocol::files::read_chunks;
 
 use crate::control::Host;
 
@@ -34,15 +35,12 @@ pub(crate) async fn send(host: &mut Host) -> io::Result<()> {
 
 async fn send_file(host: &mut Host, path: &Path) -> io::Result<()> {
     make_readable(path)?;
-    let mut file = File::open(path)?;
+    let file = File::open(path)?;
     let name = path.strip_prefix(OUT).unwrap_or(path).to_string_lossy().into_owned();
-    let mut left = file.metadata()?.len();
-    host.send(&Event::File { name, size: left }).await?;
-    while left > 0 {
-        let mut chunk = vec![0; left.min(CHUNK as u64) as usize];
-        file.read_exact(&mut chunk)?;
-        left -= chunk.len() as u64;
-        host.send(&Event::Data(chunk.into())).await?;
+    let size = file.metadata()?.len();
+    host.send(&Event::File { name, size }).await?;
+    for chunk in read_chunks(file, size) {
+        host.send(&Event::Data(chunk?)).await?;
     }
     Ok(())
 }

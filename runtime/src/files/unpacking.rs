@@ -3,8 +3,7 @@
 use std::io::{self, Read};
 
 use bytes::Bytes;
-use lazaret_guest_protocol::CHUNK;
-use lazaret_guest_protocol::files::{Item, Kind, Piece};
+use lazaret_guest_protocol::files::{Item, Kind, Piece, read_chunks};
 use tar::{Archive, EntryType};
 use tokio::sync::mpsc::Sender;
 
@@ -34,12 +33,9 @@ pub(super) fn unpack(tar: impl Read, pieces: &Sender<Piece>) -> io::Result<()> {
         let (mode, modified) = (header.mode()? & 0o777, header.mtime()?);
         send(Piece::Item(Item { path, mode, modified, kind }))?;
 
-        let mut left = entry.size();
-        while left > 0 {
-            let mut chunk = vec![0; left.min(CHUNK as u64) as usize];
-            entry.read_exact(&mut chunk)?;
-            left -= chunk.len() as u64;
-            send(Piece::Data(chunk.into()))?;
+        let size = entry.size();
+        for chunk in read_chunks(&mut entry, size) {
+            send(Piece::Data(chunk?))?;
         }
     }
     Ok(())

@@ -1,7 +1,11 @@
 //! A tree of files on a stream, in either direction. A folder comes before what it holds.
 
+use std::io::{self, Read};
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+
+use crate::CHUNK;
 
 /// The folders that an agent can write to, without their first slash.
 pub const WORKSPACE: [&str; 4] = ["dev/shm", "in", "out", "tmp"];
@@ -54,4 +58,13 @@ pub enum Kind {
     Alias(Bytes),
     /// Something that is no longer there.
     Removed,
+}
+
+/// Exactly `size` bytes of `from`, in pieces that each fit a frame.
+pub fn read_chunks(mut from: impl Read, size: u64) -> impl Iterator<Item = io::Result<Bytes>> {
+    (0..size).step_by(CHUNK).map(move |done| -> io::Result<Bytes> {
+        let mut chunk = vec![0_u8; (size - done).min(CHUNK as u64) as usize];
+        from.read_exact(&mut chunk)?;
+        Ok(chunk.into())
+    })
 }

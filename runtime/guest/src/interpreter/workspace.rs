@@ -8,7 +8,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use lazaret_guest_protocol::CHUNK;
+use lazaret_guest_protocol::files::read_chunks;
 use lazaret_guest_protocol::interpreter::{HOME, MOST_FILES, Reply, is_name};
 
 use super::console::Host;
@@ -169,12 +169,8 @@ async fn send_file(name: String, file: File, size: u64, host: &mut Host<'_>) -> 
     host.room -= size;
     host.send(&Reply::File(name, size)).await?;
     // A file that shrinks meanwhile is filled up to the size that was announced.
-    let (mut content, mut left) = (file.chain(io::repeat(0)), size);
-    while left > 0 {
-        let mut chunk = vec![0; left.min(CHUNK as u64) as usize];
-        content.read_exact(&mut chunk)?;
-        left -= chunk.len() as u64;
-        host.send(&Reply::Data(chunk.into())).await?;
+    for chunk in read_chunks(file.chain(io::repeat(0)), size) {
+        host.send(&Reply::Data(chunk?)).await?;
     }
     Ok(())
 }
