@@ -1,6 +1,5 @@
 //! The guest's first steps under gVisor: the root folder, addresses and user of any other sandbox,
 //! made with the calls that gVisor has. Older releases cannot remount, nor bind a tree of mounts.
-#![allow(unsafe_code)]
 
 pub(crate) mod keeper;
 mod meter;
@@ -22,6 +21,7 @@ pub(crate) use self::meter::Meter;
 use crate::confine::PROCESS_MARGIN;
 use crate::failure::During;
 use crate::init::{self, Footing};
+use crate::namespaces::unshare;
 use crate::root::{DISK_MARGIN, INERT};
 
 const NOBODY: u32 = 65534;
@@ -128,8 +128,7 @@ fn become_agent() -> io::Result<()> {
     // one still lets the guest read the agent's files and kill it.
     let other = Uid::from_raw(NOBODY);
     thread::set_thread_res_uid(other, Uid::ROOT, other)?;
-    // SAFETY: only unsharing the descriptor table could harm other threads, and this does not.
-    unsafe { thread::unshare_unsafe(UnshareFlags::NEWUSER) }?;
+    unshare(UnshareFlags::NEWUSER)?;
     fs::write("/proc/self/uid_map", format!("{AGENT_ID} 0 1"))?;
     fs::write("/proc/self/gid_map", format!("{AGENT_ID} 0 1"))
 }

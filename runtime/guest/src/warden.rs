@@ -18,6 +18,7 @@ use rustix::process::{Gid, Pid, PidfdFlags, Resource, Rlimit, Signal, Uid, WaitO
 use rustix::thread::{self, UnshareFlags};
 
 use crate::failure::During;
+use crate::namespaces::unshare;
 use crate::root::{self, Sources};
 
 /// Above every number that the program is given.
@@ -98,11 +99,6 @@ fn start(job: Job, given: Vec<OwnedFd>) -> Result<Child, Failure> {
         command.spawn().during(Step::Command, format_args!("run {}", job.program.display()));
     drop(given);
     child
-}
-
-fn unshare(flags: UnshareFlags) -> io::Result<()> {
-    // SAFETY: only unsharing the descriptor table could harm other threads, and no caller does.
-    Ok(unsafe { thread::unshare_unsafe(flags) }?)
 }
 
 fn set_apart() -> io::Result<()> {

@@ -2,7 +2,6 @@
 //!
 //! So no part of gVisor has a privilege, a network or a file of the host's beyond the agent's, and
 //! all its processes and mounts end with the first.
-#![allow(unsafe_code)]
 
 use std::fs;
 use std::io;
@@ -20,6 +19,7 @@ use rustix::thread::{self, UnshareFlags};
 
 use crate::failure::During;
 use crate::launch::{self, Side};
+use crate::namespaces::unshare;
 
 pub(crate) fn run() -> io::Result<()> {
     let channel = launch::take_channel()?;
@@ -84,8 +84,7 @@ fn make_room(keeper: &OwnedFd) -> Result<(), Failure> {
 fn become_root() -> io::Result<()> {
     // Taking the agent's id may have closed this process's own files in /proc to it.
     rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
-    // SAFETY: only unsharing the descriptor table could harm other threads, and this does not.
-    unsafe { thread::unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNS) }?;
+    unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNS)?;
     fs::write("/proc/self/setgroups", "deny")?;
     fs::write("/proc/self/uid_map", format!("0 {AGENT_ID} 1"))?;
     fs::write("/proc/self/gid_map", format!("0 {AGENT_ID} 1"))
