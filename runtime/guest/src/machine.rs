@@ -4,8 +4,10 @@
 //! From then on it only takes each new channel, sets the clock and the entropy, and hands it on.
 #![allow(unsafe_code)]
 
+mod door;
+
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -13,16 +15,14 @@ use std::process::Command;
 use std::time::Duration;
 
 use lazaret_guest_protocol::launch::{Cgroups, Launched};
-use lazaret_guest_protocol::machine::{
-    AGENT, GATE, Greeting, IMAGE, Inner, KNOCK, SANDBOX, VSOCK_PORT, Window,
-};
+use lazaret_guest_protocol::machine::{AGENT, GATE, Greeting, IMAGE, Inner, SANDBOX};
 use lazaret_guest_protocol::{Failure, Step, descriptors, frame};
 use rustix::io::Errno;
 use rustix::mount::{self, MountFlags};
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::system::RebootCommand;
 use rustix::time::{ClockId, Timespec};
 
+pub(crate) use self::door::Door;
 use crate::driver;
 use crate::failure::During;
 use crate::init::{self, Footing};
@@ -215,78 +215,4 @@ fn stop_with_the_guest() {
     }
     // SAFETY: the handler makes one system call, and touches no memory.
     unsafe { libc::signal(libc::SIGCHLD, stop as *const () as libc::sighandler_t) };
-}
-
-/// Where channels come from.
-pub(crate) enum Door {
-    Vsock(OwnedFd),
-    /// The number of the port that the last one came on.
-    Serial(u8),
-}
-
-impl Door {
-    pub(crate) fn vsock() -> io::Result<Self> {
-        let (family, kind) = (AddressFamily::VSOCK, SocketType::STREAM);
-        let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
-        let address = libc::sockaddr_vm {
-            svm_family: libc::AF_VSOCK as libc::sa_family_t,
-            svm_reserved1: 0,
-            svm_port: VSOCK_PORT,
-            svm_cid: libc::VMADDR_CID_ANY,
-            svm_zero: [0; 4],
-        };
-        let length = size_of_val(&address) as libc::socklen_t;
-        // SAFETY: the address is as long as stated, and the call only reads it.
-        if unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), length) } < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        rustix::net::listen(&socket, 8)?;
-        Ok(Self::Vsock(socket))
-    }
-
-    pub(crate) fn serial() -> io::Result<Self> {
-        Ok(Self::Serial(2))
-    }
-
-    fn next(&mut self) -> io::Result<(File, Greeting)> {
-        let channel = self.knocked()?;
-        let greeting = frame::read_blocking(&channel)?;
-        if let Self::Serial(last) = self {
-            *last = 3 - *last;
-        }
-        Ok((channel, greeting))
-    }
-
-    /// The next channel, once its knock is answered.
-    fn knocked(&self) -> io::Result<File> {
-        let mut channel = match self {
-            Self::Vsock(socket) => {
-                File::from(rustix::net::accept_with(socket, SocketFlags::CLOEXEC)?)
-            }
-            // A port appears some time after its driver, and is busy until the guest has let go.
-            Self::Serial(last) => port(3 - *last).inspect_err(|_| std::thread::sleep(PAUSE))?,
-        };
-        let (mut window, mut byte, mut nonce) = (Window::default(), [0], [0; KNOCK.len()]);
-        loop {
-            match (channel.read(&mut byte)?, &self) {
-                (0, Self::Vsock(_)) => return Err(io::ErrorKind::UnexpectedEof.into()),
-                // The driver has yet to hear that the host is there.
-                (0, Self::Serial(_)) => std::thread::sleep(PAUSE),
-                _ if window.ends_with(byte[0], &KNOCK) => break,
-                _ => {}
-            }
-        }
-        channel.read_exact(&mut nonce)?;
-        channel.write_all(&nonce)?;
-        Ok(channel)
-    }
-}
-
-fn port(number: u8) -> io::Result<File> {
-    let is_it = |path: &Path| {
-        let name = path.to_string_lossy();
-        name.starts_with("/dev/vport") && name.ends_with(&format!("p{number}"))
-    };
-    let path = fs::read_dir("/dev")?.flatten().map(|entry| entry.path()).find(|path| is_it(path));
-    File::options().read(true).write(true).open(path.ok_or(io::ErrorKind::NotFound)?)
 }
