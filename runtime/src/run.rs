@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use lazaret_guest_protocol::files::Selection;
+use lazaret_guest_protocol::interpreter::is_name;
 use lazaret_guest_protocol::mux::Stream;
 use lazaret_guest_protocol::{self as protocol, CHUNK, MOST_STDERR, Request, frame};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
@@ -21,7 +22,6 @@ use crate::usage::Meter;
 use crate::{Egress, Limit, Limits, Outcome, Usage, files};
 
 const MAX_FILES: usize = 1024;
-const MAX_PATH: usize = 1024;
 const MESSAGE_FILE: &str = "message.json";
 const QUEUED_EVENTS: usize = 64;
 const KILL: i32 = 9;
@@ -48,7 +48,7 @@ impl Input {
     /// Whether a file in `/in` can have this name: 1 to 255 bytes, no `/` or control character,
     /// and none of `.`, `..` and `message.json`.
     pub fn is_file_name(name: &str) -> bool {
-        is_component(name) && name != MESSAGE_FILE
+        is_name(name) && !name.contains('/') && name != MESSAGE_FILE
     }
 
     fn check(&self, limits: &Limits) -> Result<(), Outcome> {
@@ -77,12 +77,6 @@ impl Input {
             .chain([Request::Start])
             .chain(chunks(self.stdin).map(Request::Stdin))
     }
-}
-
-fn is_component(name: &str) -> bool {
-    (1..=255).contains(&name.len())
-        && !matches!(name, "." | "..")
-        && !name.contains(|c: char| c == '/' || c.is_control())
 }
 
 pub(crate) fn chunks(mut bytes: Bytes) -> impl Iterator<Item = Bytes> {
@@ -325,8 +319,7 @@ async fn relay(
                 if names.len() == MAX_FILES {
                     return Err(Outcome::LimitExceeded(Limit::OutputFiles(MAX_FILES)));
                 }
-                let plain = name.len() <= MAX_PATH && name.split('/').all(is_component);
-                if !plain || !names.insert(name.clone()) {
+                if !is_name(&name) || !names.insert(name.clone()) {
                     let name = printable(&name);
                     return Err(Outcome::Fault(format!("a file in /out cannot be named `{name}`")));
                 }

@@ -75,7 +75,7 @@ pub struct Done {
 /// The most files that one command sends, and that it lists without sending.
 pub const MOST_FILES: usize = 256;
 
-/// Whether a file below [`HOME`] can go by this name.
+/// Whether a file can go by this name below [`HOME`], or below a command's `/in` or `/out`.
 pub fn is_name(name: &str) -> bool {
     let is_plain = |part: &str| (1..=255).contains(&part.len()) && !matches!(part, "." | "..");
     name.len() <= 1024 && name.split('/').all(is_plain) && !name.contains(char::is_control)
