@@ -20,6 +20,7 @@ mod gpus;
 mod gvisor;
 #[cfg(test)]
 mod hostile_guest;
+mod input;
 pub mod interpreter;
 #[cfg(target_os = "linux")]
 mod microvm;
@@ -53,6 +54,7 @@ pub use egress::{ByteStream, Egress, Via};
 pub use error::Error;
 pub use files::{Change, ChangeKind, Manifest};
 pub use gpus::Gpus;
+pub use input::Input;
 pub use lazaret_gate::tls::Key;
 pub use lazaret_gate::{Platform, PublicKey};
 pub use lazaret_guest_protocol::CA_VARIABLES;
@@ -61,7 +63,7 @@ pub use outcome::{Limit, Outcome};
 pub use piped::{Printed, Stdin};
 pub use pool::Pool;
 pub use profiles::{apparmor_profile, seccomp_profile};
-pub use run::{Event, Input, Run};
+pub use run::{Event, Run};
 pub use runtime::Runtime;
 pub use sandbox::{Enforcement, Facts, Sandbox};
 pub use saved::Saved;

@@ -12,7 +12,7 @@ use lazaret_guest_protocol::{DEFAULT_PATH, frame};
 use tokio::io::{AsyncRead, AsyncWriteExt, BufReader, BufWriter};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::run::chunks;
+use crate::input::chunks;
 use crate::{ByteStream, Error, Mode, Outcome, Server, Spec, TOOLS_FOLDER};
 
 const QUEUED: usize = 16;
