@@ -144,12 +144,7 @@ impl Agent {
         let cold = from.is_none();
         // This runs to its end even if nobody waits, and then its result is dropped and cleans up.
         let spawning = tokio::task::spawn_blocking(move || {
-            // Saving a machine, or reading a snapshot, takes as much again for a while.
-            let memory = 2 * self.blueprint.memory + HYPERVISOR_MEMORY;
-            let mut charge = Charge::new(self.site.clone(), &id, memory, HYPERVISOR_THREADS)?;
-            // Half a processor more is for its devices.
-            let share = 100 * u32::from(self.blueprint.cpus) + 50;
-            charge.cgroup.limit_cpu(share).trying_to("limit a hypervisor's processor time")?;
+            let mut charge = charge_for(&self.site, &id, &self.blueprint)?;
             let controls = self.driver.spawn(&mut charge, &self.blueprint, from.as_deref())?;
             Ok::<_, Error>(Vm { controls, charge, agent: self })
         });
@@ -182,6 +177,21 @@ impl Vm {
     async fn watched<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
         watched(&self.charge, self.agent.driver.name(), work).await
     }
+}
+
+/// The most memory that a hypervisor may take. Saving a machine, or reading a snapshot, takes as
+/// much again for a while, and a TEE's private memory is apart from what it shares.
+fn host_memory(blueprint: &Blueprint) -> u64 {
+    2 * blueprint.memory + HYPERVISOR_MEMORY
+}
+
+/// The cgroup for one hypervisor, which has yet to be run in it.
+fn charge_for(site: &Arc<Site>, id: &str, blueprint: &Blueprint) -> Result<Charge, Error> {
+    let charge = Charge::new(site.clone(), id, host_memory(blueprint), HYPERVISOR_THREADS)?;
+    // Half a processor more is for its devices.
+    let share = 100 * u32::from(blueprint.cpus) + 50;
+    charge.cgroup.limit_cpu(share).trying_to("limit a hypervisor's processor time")?;
+    Ok(charge)
 }
 
 fn explain(failure: &Failure) -> Error {

@@ -27,7 +27,7 @@ use self::devices::Devices;
 use self::measured::Measured;
 use super::blueprint::Blueprint;
 use super::qemu::{self, show};
-use super::{HYPERVISOR_MEMORY, HYPERVISOR_THREADS, PATIENCE, explain, greeting, watched};
+use super::{PATIENCE, charge_for, explain, greeting, host_memory, watched};
 use crate::contents::{self, Contents};
 use crate::error::Context;
 use crate::site::{Charge, Queue, Site, find_program};
@@ -258,12 +258,8 @@ impl Agent {
         held: Held,
         hub_key: PublicKey,
     ) -> Result<(Vm, Socket), Error> {
-        let Layout { memory, cpus, tee, gpus, .. } = &self.design.layout;
-        // A TEE's private memory is apart from what it shares.
-        let bytes = 2 * memory + HYPERVISOR_MEMORY;
-        let mut charge = Charge::new(self.site.clone(), id, bytes, HYPERVISOR_THREADS)?;
-        let share = 100 * u32::from(*cpus) + 50;
-        charge.cgroup.limit_cpu(share).trying_to("limit a hypervisor's processor time")?;
+        let Layout { tee, gpus, .. } = &self.design.layout;
+        let mut charge = charge_for(&self.site, id, &self.design.blueprint)?;
         let devices = held.lease.as_ref().map(|lease| Devices::of(lease, charge.id, tee.is_some()));
         let Devices { passed, shown, open } = devices.transpose()?.unwrap_or_default();
         let (port, theirs) = Socket::pair().trying_to("make a machine's channel")?;
@@ -273,7 +269,7 @@ impl Agent {
             apart: true,
             shown: Some(self.shown.iter().cloned().chain(shown).collect()),
             user: charge.id.map(|id| (id, self.groups.clone())),
-            pinned: (*gpus > 0).then(|| devices::pinnable(bytes)),
+            pinned: (*gpus > 0).then(|| devices::pinnable(host_memory(&self.design.blueprint))),
             ..Job::default()
         };
         let given: Vec<_> =
