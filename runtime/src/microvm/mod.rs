@@ -4,6 +4,7 @@
 //! [`q35`] has the larger machine that GPUs and the `confidential` tier need.
 
 mod blueprint;
+mod clock;
 mod filters;
 mod firecracker;
 mod greeting;

@@ -20,6 +20,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::blueprint::Blueprint;
+use super::clock::clock_rate;
 use super::memory::{self, MEMORY, MOST_STATE, STATE};
 use super::qmp::Qmp;
 use super::{Controls, Driver, greeting};
@@ -345,30 +346,4 @@ fn new_memory(bytes: u64) -> io::Result<File> {
     memory.set_len(bytes)?;
     fcntl_add_seals(&memory, SealFlags::SHRINK | SealFlags::GROW)?;
     Ok(memory)
-}
-
-/// The rate of the time-stamp counter in kHz, which an emulated processor has from the host's.
-#[cfg(target_arch = "x86_64")]
-#[allow(unsafe_code)]
-fn clock_rate() -> u128 {
-    static RATE: std::sync::OnceLock<u128> = std::sync::OnceLock::new();
-    // The reading that the two clocks agree on best, since the thread may be put aside in between.
-    let now = || {
-        // SAFETY: every x86-64 processor has the instruction, and it only returns a number.
-        let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
-        let readings = [(); 8].map(|()| (ticks(), std::time::Instant::now(), ticks()));
-        let [first, others @ ..] = readings;
-        others.into_iter().fold(first, |a, b| if b.2 - b.0 < a.2 - a.0 { b } else { a })
-    };
-    *RATE.get_or_init(|| {
-        let (before, start, _) = now();
-        std::thread::sleep(Duration::from_millis(20));
-        let (after, end, _) = now();
-        u128::from(after - before) * 1_000_000 / (end - start).as_nanos()
-    })
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn clock_rate() -> u128 {
-    0
 }
