@@ -13,7 +13,7 @@ use crate::broker::Agent;
 use crate::exchange::Line;
 use crate::ready::Upload;
 use crate::secrets::{self, Cleared, Loaded};
-use crate::{Content, Decision, Form, Hub, Ready, Rule, Target, Veto};
+use crate::{Content, Decision, Form, Hub, Ready, Target, Veto};
 
 /// Digests that would no longer match a replaced body.
 const DIGESTS: [&str; 4] = ["content-md5", "digest", "content-digest", "repr-digest"];
@@ -23,7 +23,6 @@ pub struct Action {
     pub(crate) agent: Arc<Agent>,
     pub(crate) line: Arc<Line>,
     pub(crate) target: Target,
-    pub(crate) rule: Rule,
     pub(crate) headers: HeaderMap,
     pub(crate) cleared: Cleared,
     /// The body's length, unless it is chunked.
@@ -37,11 +36,6 @@ impl Action {
     /// Where it goes.
     pub fn target(&self) -> &Target {
         &self.target
-    }
-
-    /// The first rule that allows it.
-    pub fn rule(&self) -> &Rule {
-        &self.rule
     }
 
     /// The names of the stored secrets that it would use.

@@ -194,7 +194,6 @@ impl<'a, H: Hub> Exchange<'a, H> {
         Ok(Action {
             agent: agent.clone(),
             line: Arc::new(line),
-            rule: rule.clone(),
             target,
             headers,
             cleared,

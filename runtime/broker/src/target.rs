@@ -89,11 +89,6 @@ impl Target {
         &self.method
     }
 
-    /// That method, and any named in a header such as `X-HTTP-Method-Override`.
-    pub fn methods(&self) -> &[Method] {
-        &self.methods
-    }
-
     /// The normalised URL with its query, which holds handles and never secrets.
     pub fn url(&self) -> &Url {
         &self.url
@@ -154,7 +149,8 @@ impl Target {
             && rule.may_match_path(self.url.path())
     }
 
-    /// Its [methods](Self::methods), any in a `_method` parameter, and `GET` for `HEAD`.
+    /// Its method, any named in a header such as `X-HTTP-Method-Override` or in a `_method`
+    /// parameter, and `GET` for `HEAD`.
     pub fn possible_methods(&self) -> Vec<Method> {
         let in_query = self.url.query_pairs().filter(|(name, _)| name == "_method");
         let in_query = in_query.filter_map(|(_, value)| value.to_ascii_uppercase().parse().ok());
