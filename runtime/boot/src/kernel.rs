@@ -164,13 +164,8 @@ impl Kernel {
         &self.digest
     }
 
-    /// An initial RAM disk with `guest` as `/init`, `/dev/console`, and `/modules/NN-name.ko`, to be
-    /// loaded in the order of their names.
-    pub fn initrd(&self, guest: &[u8]) -> Result<Vec<u8>, Error> {
-        self.initrd_for(Board::Micro, &[("init", guest)])
-    }
-
-    /// The same for any board, with these files at the top. One of them must be `init`.
+    /// An initial RAM disk with these files at the top, of which one must be `init`. It also has
+    /// `/dev/console`, and the board's `/modules/NN-name.ko`, to be loaded in the order of their names.
     pub fn initrd_for(&self, board: Board, files: &[(&str, &[u8])]) -> Result<Vec<u8>, Error> {
         let Manifest { modules, pci, measured, release, .. } = &self.manifest;
         let more = match board {

@@ -15,11 +15,6 @@ impl Vcpu {
         Self(signature)
     }
 
-    /// What CPUID leaf 1 gives in EAX.
-    pub const fn signature(self) -> u32 {
-        self.0
-    }
-
     /// The save area (VMSA) of a processor that starts in real mode at `start`.
     pub(super) fn state(self, start: u32) -> [u8; PAGE] {
         let segments: [(u16, u16, u32); 10] = [

@@ -81,7 +81,7 @@ fn what_qemu_would_not_boot_is_refused() {
 #[test]
 fn models_are_named_as_in_qemu() {
     assert_eq!("EPYC-Milan-v3".parse::<Vcpu>().unwrap(), milan());
-    assert_eq!(Vcpu::from_signature(milan().signature()), milan());
+    assert_eq!(Vcpu::from_signature(0x00a0_0f11), milan());
     for name in ["", "host", "epyc", "EPYC-v", "EPYC-Milan-vx", "EPYC-Milan,+avx"] {
         assert!(matches!(name.parse::<Vcpu>(), Err(Error::UnknownVcpu(_))), "{name}");
     }

@@ -61,7 +61,7 @@ fn the_digest_follows_every_part_and_an_older_kernel_is_replaced() {
         assert_eq!(Kernel::open(&home.path().join("kernel")).unwrap().digest(), second.digest());
     }
     assert_eq!(shell(home.path(), "ls -A"), "kernel\nkernel.deb\n");
-    assert!(first.initrd(b"").unwrap_err().to_string().contains("has changed"));
+    assert!(first.initrd_for(Board::Micro, &[]).unwrap_err().to_string().contains("has changed"));
 }
 
 #[test]
@@ -194,7 +194,11 @@ fn cpio_reads_the_initial_ram_disk() {
     }
     let home = tempdir().unwrap();
     let kernel = prepare(&home, &files("gz", "xz")).unwrap();
-    fs::write(home.path().join("initrd"), kernel.initrd(b"guest").unwrap()).unwrap();
+    fs::write(
+        home.path().join("initrd"),
+        kernel.initrd_for(Board::Micro, &[("init", b"guest".as_slice())]).unwrap(),
+    )
+    .unwrap();
     let listing = shell(home.path(), "TZ=UTC LC_ALL=C cpio -tvn --quiet <initrd | tr -s ' '");
     assert!(
         listing.contains("crw------- 1 0 0 5, 1 Jan 1 1970 dev/console\n-rwxr-xr-x 1 0 0 5 Jan"),
