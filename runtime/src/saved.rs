@@ -64,7 +64,7 @@ impl Saved {
     }
 
     /// Its workspace, as a tar archive whose names start at the root.
-    pub fn workspace(&self) -> PathBuf {
+    pub(crate) fn workspace(&self) -> PathBuf {
         self.folder.join(WORKSPACE)
     }
 

@@ -78,7 +78,7 @@ impl Terms {
     }
 
     /// The same for all that does not depend on one hub's names for its agents.
-    pub fn looser_than(&self, above: &Self) -> Option<&'static str> {
+    pub(crate) fn looser_than(&self, above: &Self) -> Option<&'static str> {
         let within = |own: Option<&u64>, most: &u64| own.is_some_and(|own| own <= most);
         let checks = [
             ("origin", self.origin == above.origin),

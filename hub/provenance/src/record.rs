@@ -73,7 +73,7 @@ impl Record {
     }
 
     /// An object with those of these members that it has.
-    pub fn only(&self, names: &[&str]) -> serde_json::Map<String, Value> {
+    pub(crate) fn only(&self, names: &[&str]) -> serde_json::Map<String, Value> {
         names.iter().filter_map(|name| Some(((*name).into(), self.value(name)?.clone()))).collect()
     }
 }
