@@ -3,8 +3,10 @@
 mod attester;
 mod connect;
 mod front;
+mod identity;
 mod pack;
 mod pinned;
+mod proof;
 pub(crate) mod reply;
 mod submitting;
 
@@ -12,15 +14,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use a2a::AgentCard;
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bytes::Bytes;
-use chrono::{DateTime, Utc};
+use chrono::Utc;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use http::{HeaderMap, HeaderValue, Method, header};
 use lazaret_attestation::Appraisal;
-use lazaret_attester::{Binding, Role};
-use lazaret_identity::credential::{Chain, Claims};
 use lazaret_identity::vouch::{Purpose, VouchedKeys};
 use lazaret_identity::{Did, Jwk, SigningKey, request_signature};
 use serde_json::{Value, json};
@@ -29,14 +27,13 @@ use url::Url;
 pub(crate) use attester::{Attester, Platform};
 pub(crate) use connect::Proxy;
 pub(crate) use front::Front;
+pub(crate) use identity::{Identity, carried, read_chain, read_key, speaking_for};
 pub(crate) use pack::pack;
 pub(crate) use pinned::HubPolicy;
 use pinned::Pinned;
+pub(crate) use proof::Proof;
 
-use crate::admission::wire::{
-    ATTESTATION, AttestationResult, CREDENTIAL, Challenge, HubDocument, Lodged, PROTECTED,
-    Submission, Token,
-};
+use crate::admission::wire::{ATTESTATION, CREDENTIAL, HubDocument, Lodged, PROTECTED, Token};
 use crate::protocols::problem;
 use crate::refusal::{Kind, Refusal, Result};
 use crate::{config, text};
@@ -44,38 +41,9 @@ use crate::{config, text};
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 /// For all but a task's own calls, which last as long as the task does.
 const DEADLINE: Duration = Duration::from_secs(60);
-const SOONEST_RENEWAL: Duration = Duration::from_millis(500);
 const LARGEST_RECEIPT: usize = 256 << 20;
 const ESCAPED: &percent_encoding::AsciiSet = &percent_encoding::NON_ALPHANUMERIC.remove(b'-');
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
-
-/// A partner's key and credential.
-pub(crate) struct Identity {
-    key: SigningKey,
-    claims: Claims,
-    credential: HeaderValue,
-}
-
-/// A key made for one attestation, and the hub's word for it.
-pub(crate) struct Proof {
-    key: SigningKey,
-    pub(crate) result: AttestationResult,
-    made: DateTime<Utc>,
-}
-
-impl Proof {
-    /// Whether it has at least half its life left.
-    fn is_fresh(&self) -> bool {
-        Utc::now() - self.made < self.result.expires - Utc::now()
-    }
-
-    /// How long until half its life is gone. `None` if that life is too short to be worth halving.
-    pub(crate) fn renew_in(&self) -> Option<Duration> {
-        let half = ((self.result.expires - self.made) / 2).to_std().ok()?;
-        let spent = (Utc::now() - self.made).to_std().unwrap_or_default();
-        (half >= SOONEST_RENEWAL).then(|| half.saturating_sub(spent))
-    }
-}
 
 /// A client of one hub.
 pub(crate) struct Session {
@@ -88,44 +56,6 @@ pub(crate) struct Session {
     identity: Option<Identity>,
     /// Set if the hub must attest.
     pinned: Option<Pinned>,
-}
-
-pub(crate) fn read_key(path: &Path) -> Result<SigningKey> {
-    let pem = zeroize::Zeroizing::new(text::read(path)?);
-    SigningKey::from_pem(&pem).map_err(|error| Refusal::file(path, error))
-}
-
-pub(crate) fn read_chain(path: &Path) -> Result<Chain> {
-    Chain::read(text::read(path)?.as_bytes()).map_err(|error| Refusal::file(path, error))
-}
-
-/// A chain as its header carries it.
-pub(crate) fn carried(chain: &Chain) -> Result<HeaderValue> {
-    URL_SAFE_NO_PAD.encode(chain.to_json().to_string()).try_into().map_err(Refusal::internal)
-}
-
-/// The key under the name that it has in the document of `did`.
-pub(crate) fn speaking_for(key: SigningKey, did: &Did, name: Option<&str>) -> Result<SigningKey> {
-    let key = match name.map(|id| id.rsplit('#').next().unwrap_or(id)) {
-        Some(name) => key.known_as(&format!("{did}#{name}")),
-        None if did.method() != "key" => key.known_as(&did.key_id()),
-        None => Ok(key),
-    };
-    key.map_err(|error| Kind::Usage.refuse(error.code(), error))
-}
-
-impl Identity {
-    pub(crate) fn read(
-        key_path: &Path,
-        credential_path: &Path,
-        key_id: Option<&str>,
-    ) -> Result<Self> {
-        let key = read_key(key_path)?;
-        let chain = read_chain(credential_path)?;
-        let claims = chain.last().clone();
-        let key = speaking_for(key, &claims.subject, key_id)?;
-        Ok(Self { key, claims, credential: carried(&chain)? })
-    }
 }
 
 impl Session {
@@ -241,29 +171,6 @@ impl Session {
 
     pub(crate) async fn lodge(&self) -> Result<Lodged> {
         reply::json(self.ask("/credential", Vec::new(), None).await?).await
-    }
-
-    /// Proves to the hub what this machine runs. `None` if the hub asks for no such thing.
-    pub(crate) async fn attest(&self, agent: &str, attester: &Attester) -> Result<Option<Proof>> {
-        let path = format!("/agents/{agent}/attestation");
-        let Challenge { nonce, .. } =
-            match self.ask(&format!("{path}/challenge"), Vec::new(), None).await {
-                Err(refusal) if refusal.code == "attestation_not_required" => return Ok(None),
-                response => reply::json(response?).await?,
-            };
-        let key = SigningKey::generate().map_err(Refusal::internal)?;
-        let binding = Binding {
-            role: Role::Caller,
-            hub: self.document.did.as_str(),
-            nonce: &nonce,
-            subject: self.identity.as_ref().map_or("", |identity| identity.key.did().as_str()),
-            key: key.did().as_str(),
-            gpu_evidence: None,
-        };
-        let evidence = attester.evidence(&binding)?;
-        let body = json!(Submission { nonce, key: key.did().clone(), evidence }).to_string();
-        let response = self.ask(&format!("{path}/evidence"), body.into(), Some(&key)).await?;
-        Ok(Some(Proof { key, result: reply::json(response).await?, made: Utc::now() }))
     }
 
     /// Calls a JSON-RPC method, and returns each result: one, or a stream's many.
