@@ -5,8 +5,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::ConfigFile;
-use super::output::{self, Output};
-use super::partners::time;
+use super::output::{self, Output, time};
 use crate::operator::{Client, Shown};
 use crate::partner::reply;
 use crate::refusal::Result;

@@ -8,8 +8,7 @@ use http::Method;
 use serde_json::json;
 
 use super::ConfigFile;
-use super::output::{self, Output, note};
-use super::partners::time;
+use super::output::{self, Output, note, time};
 use crate::backup;
 use crate::operator::Client;
 use crate::partner::reply;

@@ -13,7 +13,7 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
-use super::output::{Output, note};
+use super::output::{Output, note, time};
 use super::transcript::{TaskArgs, Transcript};
 use crate::config::Span;
 use crate::mutual::Prover;
@@ -95,7 +95,7 @@ impl Lodge {
         let hub = split(&self.hub_url).map_or(self.hub_url, |(hub, _)| hub);
         let lodged = self.access.open(&hub).await?.lodge().await?;
         let (holder, agents) = (&lodged.holder, lodged.agents.join(", "));
-        let until = super::partners::time(lodged.expires);
+        let until = time(lodged.expires);
         output.result(
             &lodged,
             format!("the signature of {holder} admits it to {agents} until {until}"),

@@ -7,8 +7,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::ConfigFile;
-use super::output::{self, Output};
-use super::partners::time;
+use super::output::{self, Output, time};
 use crate::cluster::workers::Listed;
 use crate::cluster::workers::wire::JoinToken;
 use crate::config::Span;

@@ -9,8 +9,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::ConfigFile;
-use super::output::{self, Output};
-use super::partners::time;
+use super::output::{self, Output, time};
 use crate::appraiser::{Listed, Transferred};
 use crate::refusal::{Refusal, Result};
 
@@ -90,8 +89,7 @@ impl Collateral {
                 one.key.clone(),
             ]
         };
-        let header = ["STATUS", "ISSUED", "EXPIRES", "FROM", "KEY"].map(String::from);
-        let rows: Vec<_> = [header].into_iter().chain(all.iter().map(row)).collect();
-        output.rows(&all, output::table(&rows))
+        let header = ["STATUS", "ISSUED", "EXPIRES", "FROM", "KEY"];
+        output.rows(&all, output::listing(header, all.iter().map(row)))
     }
 }

@@ -3,8 +3,8 @@
 use clap::Subcommand;
 use serde_json::json;
 
+use super::ConfigFile;
 use super::output::{self, Output};
-use super::{ConfigFile, drawing};
 use crate::config::{Config, schema};
 use crate::refusal::Result;
 
@@ -24,7 +24,7 @@ impl Configuration {
         let Self::Check(file) = self else { return output::json(&schema::document()) };
         let config = crate::server::check(Config::load(&file.config)?)?;
         let (path, agents) = (config.source.path(), Vec::from_iter(config.agents.keys()));
-        let count = drawing::counted(agents.len() as u64, "agent");
+        let count = output::counted(agents.len() as u64, "agent");
         output.result(
             &json!({ "config": path, "agents": agents }),
             format!("{} is valid, with {count}", path.display()),

@@ -5,8 +5,7 @@ use http::Method;
 use serde_json::json;
 
 use super::ConfigFile;
-use super::output::{self, Output, note, word};
-use super::partners::time;
+use super::output::{self, Output, note, time, word};
 use crate::console::{Role, SignedIn};
 use crate::operator::{Dismissal, Invitation, Link};
 use crate::refusal::Result;
@@ -67,7 +66,7 @@ impl Console {
                     hub.ask(Method::POST, &["console", "sign-out"], body).await?;
                 output.result(
                     &ended,
-                    format!("ended {}", super::drawing::counted(ended.len() as u64, "session")),
+                    format!("ended {}", output::counted(ended.len() as u64, "session")),
                 )
             }
         }

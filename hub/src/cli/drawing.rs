@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::output::counted;
 use crate::log::Node;
 
 fn word(value: &Value, pointer: &str) -> String {
@@ -14,10 +15,6 @@ fn word(value: &Value, pointer: &str) -> String {
 
 fn words(parts: &[&str]) -> String {
     parts.iter().copied().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", ")
-}
-
-pub(super) fn counted(count: u64, thing: &str) -> String {
-    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
 }
 
 /// What is said under a task's name. `above` is the hub of the task that started it.

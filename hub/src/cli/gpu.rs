@@ -3,7 +3,7 @@
 use clap::Subcommand;
 use lazaret_vfio::{Address, Host, Inventory, Listed, State};
 
-use super::output::{self, Output};
+use super::output::{self, Output, or_dash};
 use crate::refusal::Result;
 
 #[derive(Debug, Subcommand)]
@@ -24,14 +24,12 @@ impl Gpu {
             tokio::task::block_in_place(|| inventory.clear(address))?;
         }
         let all = inventory.list();
-        let header = ["ADDRESS", "ID", "GROUP", "DRIVER", "STATE"].map(String::from);
-        let rows: Vec<_> = [header].into_iter().chain(all.iter().map(row)).collect();
-        output.rows(&all, output::table(&rows))
+        let header = ["ADDRESS", "ID", "GROUP", "DRIVER", "STATE"];
+        output.rows(&all, output::listing(header, all.iter().map(row)))
     }
 }
 
 fn row(gpu: &Listed) -> [String; 5] {
-    let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
     let id = gpu.vendor.as_ref().zip(gpu.device.as_ref()).map(|(a, b)| format!("{a}:{b}"));
     let state = match &gpu.state {
         State::Free => "free".into(),

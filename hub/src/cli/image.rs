@@ -145,9 +145,8 @@ async fn list(config: &Config, output: Output) -> Result<()> {
         let in_use = if one.in_use { "yes" } else { "no" };
         [one.digest.to_string(), HumanBytes(one.size).to_string(), in_use.into(), names]
     };
-    let header = ["DIGEST", "SIZE", "IN USE", "NAMES"].map(String::from);
-    let rows: Vec<_> = [header].into_iter().chain(all.iter().map(row)).collect();
-    output.rows(&all, output::table(&rows))
+    let header = ["DIGEST", "SIZE", "IN USE", "NAMES"];
+    output.rows(&all, output::listing(header, all.iter().map(row)))
 }
 
 async fn prune(config: &Config, output: Output) -> Result<()> {

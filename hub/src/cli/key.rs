@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 
-use chrono::SecondsFormat;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand};
 use http::Method;
@@ -11,7 +10,7 @@ use lazaret_identity::vouch::Purpose;
 use serde_json::json;
 
 use super::ConfigFile;
-use super::output::{self, Output};
+use super::output::{self, Output, time};
 use crate::refusal::{Kind, Refusal, Result};
 use crate::secrets::master::{Destination, Whereabouts};
 use crate::state::Listed;
@@ -112,9 +111,8 @@ impl Key {
                 hub.ask(Method::POST, &["keys", "withdraw"], json!(key).to_string()).await?
             }
         };
-        let header = ["PURPOSE", "STATUS", "SINCE", "KEY"].map(String::from);
-        let rows: Vec<_> = [header].into_iter().chain(keys.iter().map(row)).collect();
-        output.rows(&keys, output::table(&rows))
+        let header = ["PURPOSE", "STATUS", "SINCE", "KEY"];
+        output.rows(&keys, output::listing(header, keys.iter().map(row)))
     }
 }
 
@@ -124,6 +122,5 @@ fn row(key: &Listed) -> [String; 4] {
         (None, Some(at)) => ("retired", at),
         (None, None) => ("current", key.created),
     };
-    let since = since.to_rfc3339_opts(SecondsFormat::Secs, true);
-    [key.purpose.name().into(), status.into(), since, key.key.to_string()]
+    [key.purpose.name().into(), status.into(), time(since), key.key.to_string()]
 }

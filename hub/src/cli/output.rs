@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::{ErrorKind, IsTerminal, Write};
 
+use chrono::{DateTime, SecondsFormat, Utc};
 use clap::builder::styling::{AnsiColor, Style};
 use serde::Serialize;
 
@@ -108,6 +109,31 @@ pub(super) fn table<const N: usize>(rows: &[[String; N]]) -> String {
         cells.trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub(super) fn time(at: DateTime<Utc>) -> String {
+    at.to_rfc3339_opts(SecondsFormat::Secs, true)
+}
+
+/// Of a credential or an admission. `good` is the word for one that still counts.
+pub(super) fn validity(
+    revoked: Option<DateTime<Utc>>,
+    expires: DateTime<Utc>,
+    good: &str,
+) -> String {
+    match revoked {
+        Some(_) => "revoked".into(),
+        None if expires <= Utc::now() => "expired".into(),
+        None => good.into(),
+    }
+}
+
+pub(super) fn counted(count: u64, thing: &str) -> String {
+    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
+}
+
+pub(super) fn or_dash(text: Option<String>) -> String {
+    text.unwrap_or_else(|| "-".into())
 }
 
 pub(super) fn size(bytes: u64) -> String {

@@ -1,13 +1,12 @@
 //! `partner` and `issuer`: whom the operator admits, and on what terms.
 
-use chrono::{DateTime, SecondsFormat, Utc};
 use clap::{Args, Subcommand};
 use http::Method;
 use lazaret_identity::Did;
 use serde_json::{Value, json};
 
 use super::ConfigFile;
-use super::output::{self, Output};
+use super::output::{self, Output, or_dash, time, validity};
 use crate::admission::{Admit, Terms};
 use crate::config::{Quota, Span};
 use crate::refusal::Result;
@@ -222,21 +221,8 @@ impl Revoke {
     }
 }
 
-pub(super) fn time(at: DateTime<Utc>) -> String {
-    at.to_rfc3339_opts(SecondsFormat::Secs, true)
-}
-
-pub(super) fn status(revoked: Option<DateTime<Utc>>, expires: DateTime<Utc>, good: &str) -> String {
-    match revoked {
-        Some(_) => "revoked".into(),
-        None if expires <= Utc::now() => "expired".into(),
-        None => good.into(),
-    }
-}
-
 async fn list(hub: &ConfigFile, kind: &str, good: &str, output: Output) -> Result<()> {
     let all: Vec<store::Partner> = hub.ask(Method::GET, &[kind], "").await?;
-    let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".into());
     let row = |one: &store::Partner| {
         let store::Partner {
             did,
@@ -250,7 +236,7 @@ async fn list(hub: &ConfigFile, kind: &str, good: &str, output: Output) -> Resul
             revoked,
             ..
         } = one.clone();
-        let (status, quota) = (status(revoked, expires, good), or_dash(quota.map(String::from)));
+        let (status, quota) = (validity(revoked, expires, good), or_dash(quota.map(String::from)));
         [
             did,
             or_dash(name),
@@ -265,6 +251,5 @@ async fn list(hub: &ConfigFile, kind: &str, good: &str, output: Output) -> Resul
     };
     let header =
         ["DID", "NAME", "STATUS", "EXPIRES", "ATTESTATION", "QUOTA", "DEPTH", "SUBMITS", "AGENTS"];
-    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(all.iter().map(row)).collect();
-    output.rows(&all, output::table(&rows))
+    output.rows(&all, output::listing(header, all.iter().map(row)))
 }

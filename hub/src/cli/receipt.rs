@@ -198,7 +198,7 @@ impl Verify {
             hops.iter().filter(is_marked).map(|hop| hop.name.hop.as_str()).collect();
         let mut lines = vec![
             drawing::tree(&node),
-            format!("verified {}", drawing::counted(hops.len() as u64, "hop")),
+            format!("verified {}", output::counted(hops.len() as u64, "hop")),
         ];
         for (file, found) in
             files.iter().filter_map(|it| it.get("file")?.as_str().zip(it.get("found")?.as_array()))

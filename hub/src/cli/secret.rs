@@ -70,9 +70,8 @@ async fn list(check: bool, hub: &ConfigFile, output: Output) -> Result<()> {
         let place = secret.place.as_deref().unwrap_or(unused);
         [&secret.name, &secret.source, place].map(String::from)
     };
-    let header = ["NAME", "SOURCE", "PLACE"].map(String::from);
-    let rows: Vec<_> = [header].into_iter().chain(all.iter().map(row)).collect();
-    output.rows(&all, output::table(&rows))?;
+    let header = ["NAME", "SOURCE", "PLACE"];
+    output.rows(&all, output::listing(header, all.iter().map(row)))?;
     let problem =
         |secret: &Listing| Some(format!("\n  {}: {}", secret.name, secret.problem.as_ref()?));
     match all.iter().filter_map(problem).collect::<String>() {

@@ -2,8 +2,7 @@
 
 use http::Method;
 
-use super::output::{self, Output, listing, table, word};
-use super::partners::{status as condition, time};
+use super::output::{self, Output, listing, table, time, validity, word};
 use super::{ConfigFile, task};
 use crate::operator::{Agents, Appraised, Client, Described, Standing, Status};
 use crate::partner::reply;
@@ -102,11 +101,11 @@ pub(super) async fn partner(
     let standing: Standing = Client::with(&hub.config, ask).await?;
     let Standing { role, terms, shares, usage, credentials, appraisals } = &standing;
     let share = |it: &Share| format!("{:.0}% of {} = {}", 100.0 * it.ratio(), it.of, it.limit);
-    let good = credentials.iter().filter(|it| condition(it.revoked, it.expires, "").is_empty());
+    let good = credentials.iter().filter(|it| validity(it.revoked, it.expires, "").is_empty());
     let mut parts = vec![facts([
         (role.name(), terms.did.clone()),
         ("name", terms.name.clone().unwrap_or_default()),
-        ("status", condition(terms.revoked, terms.expires, "admitted")),
+        ("status", validity(terms.revoked, terms.expires, "admitted")),
         ("expires", time(terms.expires)),
         ("agents", list(terms.agents.clone())),
         ("attestation", terms.attestation.clone().unwrap_or_default()),

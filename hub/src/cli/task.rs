@@ -7,8 +7,7 @@ use clap::{Args, Subcommand, ValueEnum};
 use http::Method;
 use serde_json::{Value, json};
 
-use super::output::{self, Output};
-use super::partners::time;
+use super::output::{self, Output, time};
 use super::{ConfigFile, drawing, watching};
 use crate::agents::Undone;
 use crate::config::Span;
@@ -163,7 +162,7 @@ fn report(report: Report, output: Output) -> Result<()> {
             &report,
             format!(
                 "no difference: {}, and the same result",
-                drawing::counted(replayed.actions as u64, "action")
+                output::counted(replayed.actions as u64, "action")
             ),
         );
     };

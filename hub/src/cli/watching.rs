@@ -7,8 +7,7 @@ use clap::Args;
 use http::Method;
 use serde_json::json;
 
-use super::output::{self, Output};
-use super::partners::time;
+use super::output::{self, Output, time};
 use super::transcript::{TaskArgs, Transcript};
 use super::{ConfigFile, log, operate};
 use crate::operator::{Client, Timeline};

@@ -9,8 +9,7 @@ use lazaret_identity::credential::{Chain, Claims, Credential};
 use lazaret_net::PrivateDestination;
 use serde_json::{Value, json};
 
-use crate::cli::output::{self, Output, note};
-use crate::cli::partners::time;
+use crate::cli::output::{self, Output, note, time};
 use crate::refusal::{Kind, Refusal, Result};
 use crate::resolver::{Fetcher, Freshness, Resolver, refused};
 use crate::text;

@@ -14,8 +14,7 @@ use serde_json::{Value, json};
 
 pub(super) use status_list::StatusListCommand;
 
-use super::output::{self, Output};
-use super::partners::{status, time};
+use super::output::{self, Output, time, validity};
 use super::{ConfigFile, call};
 use crate::admission::Revocation;
 use crate::partner::{read_key, speaking_for};
@@ -112,15 +111,14 @@ impl Credential {
                     let budget = one.budget.map_or_else(|| "-".into(), |tasks| tasks.to_string());
                     [
                         one.id.clone(),
-                        status(one.revoked, one.expires, "valid"),
+                        validity(one.revoked, one.expires, "valid"),
                         time(one.expires),
                         budget,
                         one.partner.clone(),
                     ]
                 };
-                let header = ["ID", "STATUS", "EXPIRES", "BUDGET", "PARTNER"].map(String::from);
-                let rows: Vec<_> = [header].into_iter().chain(all.iter().map(row)).collect();
-                output.rows(&all, output::table(&rows))
+                let header = ["ID", "STATUS", "EXPIRES", "BUDGET", "PARTNER"];
+                output.rows(&all, output::listing(header, all.iter().map(row)))
             }
             Self::Revoke { id, issuer, hub } => {
                 let (text, body) =

@@ -12,8 +12,7 @@ use serde_json::{Value, json};
 
 use super::{progress, read_checkpoint};
 use crate::audit::{Audit, Tally};
-use crate::cli::output::{self, Output, note};
-use crate::cli::partners::time;
+use crate::cli::output::{self, Output, note, time};
 use crate::refusal::{Kind, Refusal, Result};
 use crate::text;
 

@@ -87,14 +87,14 @@ fn check(config: &Config, output: Output) -> Result<()> {
     let rows = policies.iter().map(|policy| {
         [policy.name.into(), policy.kind.into(), policy.actions.join(","), policy.place.into()]
     });
-    let header = ["POLICY", "KIND", "ACTIONS", "PLACE"].map(String::from);
+    let header = ["POLICY", "KIND", "ACTIONS", "PLACE"];
     let permits = policies.iter().filter(|policy| policy.kind == "permit");
     let closed: std::collections::BTreeSet<_> =
         permits.flat_map(|policy| policy.actions.iter().copied()).collect();
     let closed = Vec::from_iter(closed);
     let mut text = match policies.is_empty() {
         true => "the configuration is valid, and has no policies".into(),
-        false => output::table(&[header].into_iter().chain(rows).collect::<Vec<_>>()),
+        false => output::listing(header, rows),
     };
     if !closed.is_empty() {
         text += &format!("\n\ndenied without a permit: {}", closed.join(", "));

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use crate::agents::{Checkpoint, Listed};
-use crate::cli::output::{listing, size, word};
-use crate::cli::partners::time;
+use crate::cli::output::{listing, or_dash, size, time, word};
 use crate::store::TaskUsage;
 
 /// Enough of a name to tell sandboxes apart.
@@ -12,10 +11,6 @@ const SHOWN: usize = 12;
 
 fn span(micros: u64) -> String {
     format!("{:.3} s", Duration::from_micros(micros).as_secs_f64())
-}
-
-fn or_dash(text: Option<String>) -> String {
-    text.unwrap_or_else(|| "-".into())
 }
 
 fn holds(memory: bool) -> String {
