@@ -20,6 +20,7 @@ mod guest;
 mod help;
 mod image;
 mod key;
+mod label;
 mod log;
 mod mcp;
 mod measure;
@@ -34,6 +35,7 @@ mod setup;
 mod standing;
 mod task;
 mod transcript;
+mod usage;
 mod waiting;
 mod watching;
 
@@ -134,9 +136,9 @@ enum Command {
     Task(task::Task),
     /// See where labelled data has gone
     #[command(subcommand)]
-    Label(task::Label),
+    Label(label::Label),
     /// Report what each partner has used of each agent
-    Usage(task::Usage),
+    Usage(usage::Usage),
     /// Make a partner's identity
     #[command(subcommand)]
     Id(setup::Id),

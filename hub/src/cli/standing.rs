@@ -2,8 +2,9 @@
 
 use http::Method;
 
+use super::ConfigFile;
 use super::output::{self, Output, listing, table, time, validity, word};
-use super::{ConfigFile, task};
+use super::usage::usage_table;
 use crate::operator::{Agents, Appraised, Client, Described, Standing, Status};
 use crate::partner::reply;
 use crate::refusal::{Kind, Result};
@@ -116,7 +117,7 @@ pub(super) async fn partner(
         ),
     ])];
     parts.extend(
-        (!usage.is_empty()).then(|| format!("In the last 30 days:\n{}", task::usage_table(usage))),
+        (!usage.is_empty()).then(|| format!("In the last 30 days:\n{}", usage_table(usage))),
     );
     parts.extend(appraisals.iter().map(appraisal));
     output.result(&standing, parts.join("\n\n"))

@@ -1,22 +1,18 @@
-//! `lazaret task`, `lazaret label` and `lazaret usage`: what tasks have done, come to hold and spent.
+//! `lazaret task`: what tasks have done, and undoing, replaying or erasing that.
 
-use std::collections::BTreeMap;
-
-use chrono::Utc;
-use clap::{Args, Subcommand, ValueEnum};
+use clap::Subcommand;
 use http::Method;
 use serde_json::{Value, json};
 
 use super::output::{self, Output, time};
 use super::{ConfigFile, drawing, watching};
 use crate::agents::Undone;
-use crate::config::Span;
 use crate::governance::Difference;
 use crate::log::Node;
-use crate::operator::{Client, Replay, Report};
+use crate::operator::{Replay, Report};
 use crate::refusal::{Kind, Result};
 use crate::retention::Erased;
-use crate::store::{Labels, StoredEffect, Totals, Usage as Used};
+use crate::store::StoredEffect;
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Task {
@@ -79,44 +75,6 @@ pub(super) enum Task {
         #[command(flatten)]
         hub: ConfigFile,
     },
-}
-
-#[derive(Debug, Subcommand)]
-pub(super) enum Label {
-    /// List what has come to hold labelled data
-    List {
-        #[arg(value_enum, default_value = "store")]
-        kind: Holders,
-        #[command(flatten)]
-        hub: ConfigFile,
-    },
-    /// Say that an outside store no longer holds labelled data
-    Clear {
-        /// As `label list` shows it
-        store: String,
-        #[command(flatten)]
-        hub: ConfigFile,
-    },
-}
-
-#[derive(Debug, Clone, Copy, ValueEnum, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Holders {
-    Store,
-    Sandbox,
-    Task,
-}
-
-#[derive(Debug, Args)]
-pub(super) struct Usage {
-    /// From the start of the day, in UTC, that was this long ago
-    #[arg(long, default_value = "30d")]
-    since: Span,
-    /// Only this partner: its DID, `provider:NAME`, `anonymous` or `operator`
-    #[arg(long)]
-    partner: Option<String>,
-    #[command(flatten)]
-    hub: ConfigFile,
 }
 
 const EFFECTS: [&str; 7] = ["NUMBER", "TIME", "EFFECT", "STATE", "STATUS", "UNDO", "ACTION"];
@@ -219,67 +177,4 @@ impl Task {
             }
         }
     }
-}
-
-impl Label {
-    pub(super) async fn run(self, output: Output) -> Result<()> {
-        match self {
-            Self::List { kind, hub } => {
-                let kind = output::word(kind);
-                let all: BTreeMap<String, Labels> =
-                    hub.ask(Method::GET, &["labels", &kind], "").await?;
-                let rows = all.iter().map(|(holder, labels)| {
-                    [holder.clone(), Vec::from_iter(labels.clone()).join(", ")]
-                });
-                output.rows(&all, output::listing([&kind.to_uppercase(), "LABELS"], rows))
-            }
-            Self::Clear { store, hub } => {
-                let path = ["labels", "store", "clear"];
-                let answer: Value = hub.ask(Method::POST, &path, json!(store).to_string()).await?;
-                output.result(&answer, format!("{store} has no label now"))
-            }
-        }
-    }
-}
-
-impl Usage {
-    pub(super) async fn run(self, output: Output) -> Result<()> {
-        let since = (Utc::now() - self.since.0).date_naive().to_string();
-        let ask = async |hub: &Client| hub.get(&["spending"], json!({ "since": since })).await;
-        let mut all: Vec<Used> = Client::with(&self.hub.config, ask).await?;
-        all.retain(|one| self.partner.as_ref().is_none_or(|partner| *partner == one.partner));
-        output.rows(&all, usage_table(&all))
-    }
-}
-
-pub(super) fn usage_table(all: &[Used]) -> String {
-    let row = |Used { partner, agent, used }: &Used| {
-        let Totals { tasks, cpu_us, actions, bytes_out, bytes_in, tokens_in, tokens_out, cost } =
-            used;
-        [
-            partner.clone(),
-            agent.clone(),
-            tasks.to_string(),
-            format!("{:.3} s", *cpu_us as f64 / 1e6),
-            actions.to_string(),
-            output::size(*bytes_out),
-            output::size(*bytes_in),
-            tokens_in.to_string(),
-            tokens_out.to_string(),
-            format!("{:.4}", cost.units()),
-        ]
-    };
-    let header = [
-        "PARTNER",
-        "AGENT",
-        "TASKS",
-        "CPU",
-        "ACTIONS",
-        "OUT",
-        "IN",
-        "TOKENS IN",
-        "TOKENS OUT",
-        "COST",
-    ];
-    output::listing(header, all.iter().map(row))
 }
