@@ -1,68 +1,20 @@
-//! A partner's commands: `token`, `credential lodge`, `call` and `connect`.
+//! A partner's commands: `token`, `credential lodge`, `call` and `receipt get`.
 
-use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use a2a::StreamResponse;
 use clap::Args;
-use clap::builder::Resettable;
 use futures_util::StreamExt;
-use lazaret_identity::Did;
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
-use tokio_util::sync::CancellationToken;
 use url::Url;
 
+use super::access::{Access, Attestation, split};
 use super::output::{Output, note, time};
 use super::transcript::{TaskArgs, Transcript};
-use crate::config::Span;
-use crate::mutual::Prover;
-use crate::partner::{
-    Attester, Front, HubPolicy, Identity, Platform, Proof, Proxy, Session, read_key, reply,
-};
+use crate::partner::{Attester, Proof, Session, reply};
 use crate::refusal::{Kind, Refusal, Result};
-use crate::server::{Stop, listener};
 
 const RENEWAL_DUE: &str = "attestation_due";
-
-#[derive(Debug, Args)]
-pub(super) struct Access {
-    /// The private key from `lazaret id new`
-    #[arg(long, value_name = "FILE", requires = "credential")]
-    pub(super) key: Option<PathBuf>,
-    /// The credential from the hub's operator or from your issuer
-    #[arg(long, value_name = "FILE", requires = "key")]
-    credential: Option<PathBuf>,
-    /// The key's name in the document of a did:web or did:wba [default: key-1]
-    #[arg(long, value_name = "NAME", requires = "key")]
-    key_id: Option<String>,
-    /// Trust only the certificate authorities in this PEM file
-    #[arg(long, value_name = "FILE")]
-    ca: Option<PathBuf>,
-    /// Send nothing until the hub's own evidence satisfies the attestation policy in this file
-    #[arg(long, value_name = "FILE")]
-    hub_policy: Option<PathBuf>,
-    /// How long the hub's proof is believed. It is asked for another after half of that
-    #[arg(long, value_name = "TIME", default_value = "10m", requires = "hub_policy")]
-    hub_proof_lifetime: Span,
-}
-
-impl Access {
-    pub(super) async fn open(&self, hub: &Url) -> Result<Session> {
-        let files = self.key.as_ref().zip(self.credential.as_ref());
-        let identity = files
-            .map(|(key, credential)| Identity::read(key, credential, self.key_id.as_deref()))
-            .transpose()?;
-        let policy = self.hub_policy.as_deref().map(super::attest::read_policy).transpose()?;
-        let demand = policy.map(|policy| HubPolicy { policy, lifetime: self.hub_proof_lifetime.0 });
-        let session = Session::open(hub, identity, self.ca.as_deref(), demand).await?;
-        if let Some(proof) = session.hub_proof().await? {
-            let caveat = if proof.simulated() { " (simulated: it proves nothing)" } else { "" };
-            note(format!("the hub runs on {}{caveat}", proof.platform()));
-        }
-        Ok(session)
-    }
-}
 
 #[derive(Debug, Args)]
 #[command(mut_arg("key", |key| key.required(true)))]
@@ -145,115 +97,6 @@ impl GetReceipt {
         let proof = attest(&session, &agent, attester.as_ref(), "attested").await?;
         session.receipt(&agent, task, proof.as_ref()).await
     }
-}
-
-#[derive(Debug, Args)]
-struct Attestation {
-    /// Prove to the hub what this machine runs
-    #[arg(long, value_name = "PLATFORM", requires = "key")]
-    attest: Option<Platform>,
-    /// A vendor's certificate, CRL or TDX collateral, to send with the evidence
-    #[arg(long, value_name = "FILE", requires = "attest")]
-    collateral: Vec<PathBuf>,
-}
-
-impl Attestation {
-    fn attester(&self) -> Result<Option<Attester>> {
-        self.attest.map(|platform| Attester::new(platform, &self.collateral)).transpose()
-    }
-}
-
-#[derive(Debug, Args)]
-#[command(
-    mut_arg("key", |key| key.required(true).requires(Resettable::Reset)),
-    mut_arg("credential", |credential| credential.required_unless_present("for_hub"))
-)]
-pub(super) struct Connect {
-    /// The hub's address, or one agent's to serve that agent alone. With --for-hub, your server's
-    url: Url,
-    /// Stand in front of an A2A server: attest to this hub, and pass on only what it has sealed
-    #[arg(long, value_name = "DID", requires = "attest")]
-    #[arg(conflicts_with_all = ["credential", "key_id", "ca", "hub_policy"])]
-    for_hub: Option<Did>,
-    /// With --for-hub: the URL is the endpoint of an MCP server
-    #[arg(long, requires = "for_hub")]
-    mcp: bool,
-    /// Where clients reach the proxy
-    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7421")]
-    listen: SocketAddr,
-    /// Allow an address off loopback, which clients reach at this URL. All of them act as you
-    #[arg(long, value_name = "URL")]
-    expose: Option<Url>,
-    #[command(flatten)]
-    access: Access,
-    #[command(flatten)]
-    attestation: Attestation,
-}
-
-impl Connect {
-    pub(super) async fn run(self, output: Output) -> Result<()> {
-        const MOST_CONNECTIONS: usize = 512;
-        if !self.listen.ip().is_loopback() && self.expose.is_none() {
-            let message = match self.for_hub {
-                Some(_) => "the card needs an address; to listen off loopback, add `--expose URL`",
-                None => {
-                    "whoever reaches the proxy acts as you; to listen off loopback, add `--expose URL`"
-                }
-            };
-            return Err(Kind::Usage.refuse("not_loopback", message));
-        }
-        let cannot_listen = |error| {
-            Kind::Failed
-                .refuse("cannot_listen", format!("cannot listen on {}: {error}", self.listen))
-        };
-        let socket = TcpListener::bind(self.listen).await.map_err(cannot_listen)?;
-        let local = format!("http://{}", socket.local_addr().map_err(cannot_listen)?);
-        let url =
-            self.expose.clone().map_or_else(|| local.parse().map_err(Refusal::internal), Ok)?;
-        let shown = url.as_str().trim_end_matches('/').to_owned();
-        let (router, ready) = match &self.for_hub {
-            Some(hub) => (
-                self.front(hub, &shown).await?,
-                format!("attesting for {}; the hub's `url` for it is {shown}", self.url),
-            ),
-            None => {
-                let (hub, agent) = split(&self.url).unzip();
-                let hub = hub.unwrap_or(self.url);
-                let (session, attester) =
-                    (self.access.open(&hub).await?, self.attestation.attester()?);
-                (
-                    Proxy::open(session, agent, attester, url).await?,
-                    format!("connected to {hub}; point A2A clients at {shown}"),
-                )
-            }
-        };
-
-        let mut stop = Stop::catch()?;
-        output.ready(&json!({ "url": shown }), ready);
-        tokio::select! {
-            () = listener::serve(socket, || None, router, MOST_CONNECTIONS, CancellationToken::new()) => {}
-            () = stop.requested() => {}
-        }
-        Ok(())
-    }
-
-    async fn front(&self, hub: &Did, url: &str) -> Result<axum::Router> {
-        let (Some(key), Some(platform), Some(attester)) =
-            (&self.access.key, self.attestation.attest, self.attestation.attester()?)
-        else {
-            return Err(Kind::Usage.refuse("usage", "`--for-hub` needs `--key` and `--attest`"));
-        };
-        let (key, prover) = (read_key(key)?, Prover::open(attester, platform).await?);
-        Front::open(&self.url, self.mcp, hub.clone(), key, prover, url.into()).await
-    }
-}
-
-/// The hub's URL and the agent's name.
-fn split(agent_url: &Url) -> Option<(Url, String)> {
-    let path =
-        agent_url.path().trim_end_matches("/.well-known/agent-card.json").trim_end_matches('/');
-    let (prefix, name) = path.rsplit_once("/agents/").filter(|(_, name)| !name.contains('/'))?;
-    Some((agent_url.join(&format!("{prefix}/")).ok()?, name.into()))
 }
 
 impl Call {

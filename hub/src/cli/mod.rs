@@ -1,6 +1,7 @@
 //! The command line. Results go to standard output and all else to standard error. The exit
 //! status is 0 for success, 1 for a refusal or a failed check, and 2 for a wrong call or file.
 
+mod access;
 mod agent;
 mod approval;
 mod attest;
@@ -9,6 +10,7 @@ mod call;
 mod cluster;
 mod collateral;
 mod config;
+mod connect;
 mod console;
 mod credential;
 mod demo;
@@ -159,7 +161,7 @@ enum Command {
     /// Send a task to an agent and stream the answer
     Call(call::Call),
     /// Run a local proxy that signs and attests for any A2A or MCP client
-    Connect(call::Connect),
+    Connect(connect::Connect),
     /// List a domain's ANP and A2A agents, and how far each is verified
     Discover(discover::Discover),
     /// List, rotate and withdraw the hub's keys, and move its master key

@@ -12,7 +12,7 @@ use serde_json::json;
 use url::Url;
 
 use super::ConfigFile;
-use super::call::Access;
+use super::access::Access;
 use super::output::{self, Output};
 use crate::refusal::Result;
 use crate::submissions::{Listed, Rejection};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use url::Url;
 
-use crate::cli::call::Access;
+use crate::cli::access::Access;
 use crate::cli::output::{self, Output, note};
 use crate::partner::pack;
 use crate::refusal::{Kind, Refusal, Result};
