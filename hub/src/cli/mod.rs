@@ -4,6 +4,7 @@
 mod access;
 mod agent;
 mod approval;
+mod asking;
 mod attest;
 mod backup;
 mod call;
