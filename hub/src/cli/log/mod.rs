@@ -6,6 +6,7 @@ mod ocsf;
 mod period;
 mod prov;
 mod query;
+mod sheet;
 mod verify;
 
 use std::path::Path;

@@ -3,22 +3,20 @@
 use std::collections::BTreeSet;
 use std::collections::hash_map::{Entry, HashMap};
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 use http::Method;
 use serde::Serialize;
 use serde_json::json;
 
 use super::period::Period;
+use super::sheet::{Format, Sheet};
 use crate::cli::ConfigFile;
-use crate::cli::output::{self, Output, note};
+use crate::cli::output::Output;
 use crate::log::{Page, Question, Row};
 use crate::operator::Client;
 use crate::partner::reply;
 use crate::refusal::Result;
-use crate::text::harmless;
 
-/// A table is held in memory, to align it.
-const TABLE_ROWS: usize = 1000;
 const COLUMNS: [&str; 10] =
     ["TIME", "KIND", "TASK", "PARTNER", "AGENT", "VERDICT", "CODE", "TO", "LABELS", "SECRETS"];
 const TASK_COLUMNS: [&str; 8] =
@@ -75,13 +73,6 @@ pub(in crate::cli) struct Query {
     hub: ConfigFile,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Format {
-    Table,
-    Json,
-    Csv,
-}
-
 /// What one task's entries have between them.
 #[derive(Debug, Default, Serialize)]
 struct Gathered {
@@ -93,14 +84,6 @@ struct Gathered {
     to: BTreeSet<String>,
     labels: BTreeSet<String>,
     secrets: BTreeSet<String>,
-}
-
-/// Prints rows as they come, unless they are a table's.
-struct Sheet<const N: usize> {
-    format: Format,
-    room: usize,
-    count: usize,
-    rows: Vec<[String; N]>,
 }
 
 impl Filters {
@@ -125,72 +108,12 @@ impl Filters {
     }
 }
 
-pub(super) async fn page(hub: &Client, question: &Question) -> Result<Page> {
+async fn page(hub: &Client, question: &Question) -> Result<Page> {
     let asked = json!(question).to_string();
     let response =
         hub.request(Method::GET, &["log", "entries"], &[("q", &asked)], "".into()).await?;
     let bytes = reply::at_most(usize::MAX, response).await?;
     serde_json::from_slice(&bytes).map_err(reply::unreadable)
-}
-
-/// A spreadsheet runs a cell that starts like a formula, and in some countries starts a cell at each
-/// semicolon, whatever the quotes say.
-fn cell(text: &str) -> String {
-    let (mut safe, mut starts_a_cell) = (String::from('"'), true);
-    for c in harmless(text).replace(['\n', '\t'], " ").chars() {
-        if starts_a_cell && "=+-@＝＋－＠".contains(c) {
-            safe.push('\'');
-        }
-        starts_a_cell =
-            matches!(c, ';' | ',') || (starts_a_cell && (c.is_whitespace() || c == '"'));
-        safe.extend(std::iter::repeat_n(c, if c == '"' { 2 } else { 1 }));
-    }
-    safe + "\""
-}
-
-impl<const N: usize> Sheet<N> {
-    fn start(format: Format, limit: Option<usize>, header: [&str; N]) -> Result<Self> {
-        let room = limit.unwrap_or(if format == Format::Table { TABLE_ROWS } else { usize::MAX });
-        match format {
-            Format::Csv => output::content((header.join(",").to_lowercase() + "\r\n").as_bytes())?,
-            Format::Json => output::raw(b"[")?,
-            Format::Table => {}
-        }
-        Ok(Self { format, room, count: 0, rows: vec![header.map(String::from)] })
-    }
-
-    /// False once there was no room for it.
-    fn add(&mut self, value: &impl Serialize, cells: [String; N]) -> Result<bool> {
-        self.count += 1;
-        let line = match self.format {
-            _ if self.count > self.room => return Ok(false),
-            Format::Table => {
-                self.rows.push(cells.map(|cell| if cell.is_empty() { "-".into() } else { cell }));
-                return Ok(true);
-            }
-            Format::Json => format!("{}\n{}", if self.count > 1 { "," } else { "" }, json!(value)),
-            Format::Csv => cells.map(|text| cell(&text)).join(",") + "\r\n",
-        };
-        output::content(line.as_bytes()).map(|()| true)
-    }
-
-    fn finish(self) -> Result<()> {
-        match self.format {
-            Format::Table => output::raw(format!("{}\n", output::table(&self.rows)).as_bytes())?,
-            Format::Json => output::raw(b"\n]\n")?,
-            Format::Csv => {}
-        }
-        if self.count == 0 {
-            note("nothing matches; a name must be written exactly as the log has it");
-        }
-        if self.count > self.room {
-            note(format!(
-                "there are more than these {}; raise `--limit`, or use `--format csv`",
-                self.room
-            ));
-        }
-        Ok(())
-    }
 }
 
 fn spaced<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
@@ -251,7 +174,7 @@ fn gather(tasks: &mut HashMap<String, (u64, Gathered)>, row: &Row) {
     }
 }
 
-/// Gives `take` each row, until it returns false.
+/// Gives `take` each page, until it returns false.
 pub(super) async fn each(
     hub: &Client,
     mut question: Question,
@@ -319,16 +242,4 @@ async fn list_tasks(
         )?;
     }
     sheet.finish()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::cell;
-
-    #[test]
-    fn no_cell_starts_like_a_formula_whichever_separator_is_used() {
-        assert_eq!(cell("=1+1"), r#""'=1+1""#);
-        assert_eq!(cell("\t @a;-b, \"+c"), r#""  '@a;'-b, ""'+c""#);
-        assert_eq!(cell("2026-07-01\r\n=\x1b"), r#""2026-07-01 =\u{1b}""#);
-    }
 }
