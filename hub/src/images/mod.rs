@@ -5,6 +5,7 @@
 pub(crate) mod progress;
 mod recipe;
 mod setup;
+mod way_out;
 
 use std::fmt::Display;
 use std::path::Path;

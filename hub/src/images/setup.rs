@@ -1,27 +1,25 @@
 //! Runs an agent's `setup` once, in a sandbox with rules of its own, and keeps what it changed as a
 //! layer of the image.
 
-use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use lazaret_broker::{Broker, Decision, HubError, Secret, Verdict};
+use lazaret_broker::Broker;
 use lazaret_image::{Draft, Image};
 use lazaret_provenance::Hash;
-use lazaret_runtime::{Activity, Alert, ByteStream, Egress, Limit, Outcome, Sandbox, Spec, Via};
+use lazaret_runtime::{Limit, Outcome, Sandbox, Spec};
 use tokio_util::sync::CancellationToken;
 
+use super::way_out::{Connections, WayOut};
 use super::{Images, recipe};
 use crate::agents::{Supply, bound_to};
 use crate::config::{AgentConfig, Config, Setup};
-use crate::governance::{Journal, MOST_DENIALS, Occupants, Raised, Source};
+use crate::governance::{Journal, MOST_DENIALS, Occupants, Source};
 use crate::hub::Hub;
 use crate::log::Event;
 use crate::refusal::{Kind, Refusal, Result};
-use crate::secrets::Secrets;
-use crate::text::{cut, harmless};
+use crate::text::harmless;
 
 const LAST_WORDS: usize = 4096;
-const DENIALS_SHOWN: usize = 5;
 const PAGE: u64 = 4096;
 
 pub(crate) struct SetupRun<'a> {
@@ -174,82 +172,4 @@ fn as_written(outcome: Outcome, copy: u64) -> Outcome {
         Outcome::LimitExceeded(Limit::Memory(all)) => Limit::Memory(all.saturating_sub(copy)),
         other => return other,
     })
-}
-
-/// The hub as the setup's requests meet it. They belong to no task, and name the setup's entry.
-struct WayOut {
-    sandbox: String,
-    parent: Hash,
-    broker: Broker,
-    secrets: Secrets,
-    denials: Mutex<Denials>,
-    closed: CancellationToken,
-    journal: Arc<Journal>,
-    raised: Mutex<Option<Raised>>,
-}
-
-#[derive(Default)]
-struct Denials {
-    count: u32,
-    shown: BTreeSet<String>,
-}
-
-impl WayOut {
-    fn denials(&self) -> MutexGuard<'_, Denials> {
-        self.denials.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-struct Connections(Arc<WayOut>);
-
-impl Egress for Connections {
-    fn connect(&self, via: Via, stream: Box<dyn ByteStream>) {
-        let via = match via {
-            Via::Proxy => lazaret_broker::Via::Proxy,
-            Via::Port(port) => lazaret_broker::Via::Port(port),
-        };
-        let way_out = self.0.clone();
-        let serving = async move { way_out.broker.serve(via, stream, way_out.clone()).await };
-        tokio::spawn(self.0.closed.clone().run_until_cancelled_owned(serving));
-    }
-
-    fn observe(&self, activity: Activity) {
-        self.0.journal.observe(activity);
-    }
-
-    fn alert(&self, alert: Alert) {
-        let raised = self.0.journal.raise(&alert);
-        *self.0.raised.lock().unwrap_or_else(PoisonError::into_inner) = raised;
-    }
-}
-
-impl lazaret_broker::Hub for WayOut {
-    async fn record(&self, decision: &Decision) -> Result<(), HubError> {
-        let Decision { verdict, code, suggestion, .. } = decision;
-        let (method, url) = (&cut(&decision.method), &cut(&decision.url));
-        if *verdict != Verdict::Allow {
-            let mut denials = self.denials();
-            denials.count += 1;
-            if denials.count > MOST_DENIALS {
-                self.closed.cancel();
-                return Err("the setup has been denied too often".into());
-            }
-            if denials.shown.len() < DENIALS_SHOWN {
-                let fix = suggestion.iter().map(|fix| {
-                    let table = if fix.starts_with("egress") { "setup." } else { "" };
-                    format!("\n  to allow it: {table}{}", cut(fix))
-                });
-                let fix: String = fix.collect();
-                denials.shown.insert(format!("\ndenied[{code}]: {method} {url}{fix}"));
-            }
-        }
-        let attempt = &decision.into();
-        let event = Event::Egress { sandbox: Some(&self.sandbox), tasks: Vec::new(), attempt };
-        let entry = event.entry_for(None, Some(self.parent), false)?;
-        Ok(self.secrets.store.log(entry).await?)
-    }
-
-    async fn secret(&self, name: &str) -> Result<Option<Secret>, HubError> {
-        Ok(self.secrets.get(name).await?.map(Secret::from))
-    }
 }
