@@ -1,5 +1,5 @@
-//! The operator's secrets, which are in clear only on their way to the broker. Each comes from the
-//! source that the configuration gives it, or else from the store.
+//! The operator's secrets. Each comes from the source that the configuration gives it, or else from
+//! the store, where it is sealed.
 
 mod local;
 pub(crate) mod master;
@@ -182,15 +182,7 @@ impl Secrets {
         );
         Err(Kind::Usage.refuse("secret_has_source", message))
     }
-}
 
-impl fmt::Debug for Secrets {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Secrets")
-    }
-}
-
-impl Secrets {
     /// The value of a credential's header, or the cause for the operator.
     pub(crate) async fn header(
         &self,
@@ -204,5 +196,11 @@ impl Secrets {
         let mut value = value.map_err(|_| format!("the secret `{name}` cannot be in a header"))?;
         value.set_sensitive(true);
         Ok(value)
+    }
+}
+
+impl fmt::Debug for Secrets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secrets")
     }
 }

@@ -136,8 +136,7 @@ impl Submissions {
         store: Store,
         admission: Arc<Admission>,
     ) -> Result<Arc<Self>> {
-        let stored = store.submissions().await?;
-        let records: Vec<_> = stored.into_iter().filter_map(Record::read).map(Arc::new).collect();
+        let records = Record::all(&store).await?;
         Ok(Arc::new(Self {
             store,
             admission,

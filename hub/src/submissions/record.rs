@@ -1,5 +1,7 @@
 //! What the hub knows of one partner's agent of one name. This is a stored format.
 
+use std::sync::Arc;
+
 use chrono::{DateTime, Utc};
 use lazaret_identity::Did;
 use lazaret_image::Digest;
@@ -9,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Edit, Grant, Statement};
 use crate::log::Event;
 use crate::refusal::{Kind, Refusal, Result};
-use crate::store::StoredSubmission;
+use crate::store::{Store, StoredSubmission};
 
 const FORMAT: u32 = 1;
 
@@ -135,8 +137,12 @@ impl Versions {
 }
 
 impl Record {
+    pub(super) async fn all(store: &Store) -> Result<Vec<Arc<Self>>> {
+        Ok(store.submissions().await?.into_iter().filter_map(Self::read).map(Arc::new).collect())
+    }
+
     /// A damaged one keeps its name and its revision, and runs nothing.
-    pub(super) fn read(stored: StoredSubmission) -> Option<Self> {
+    fn read(stored: StoredSubmission) -> Option<Self> {
         let StoredSubmission { name, owner, revision, held, versions } = stored;
         let versions = serde_json::from_str::<Versions>(&versions).ok();
         let versions = versions.filter(|versions| versions.v == FORMAT).unwrap_or_else(|| {

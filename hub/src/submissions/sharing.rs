@@ -12,8 +12,7 @@ use crate::store::Topic;
 impl Submissions {
     pub(super) async fn reread(&self) -> Result<()> {
         let _turn = self.reading.lock().await;
-        let stored = self.store.submissions().await?;
-        let records: Vec<_> = stored.into_iter().filter_map(Record::read).map(Arc::new).collect();
+        let records = Record::all(&self.store).await?;
         self.book
             .send_modify(|book| (book.number, book.records) = (book.number + 1, records.into()));
         Ok(())

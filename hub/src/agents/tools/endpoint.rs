@@ -103,7 +103,7 @@ fn plain(status: StatusCode, text: String) -> Response<Body> {
 impl ServerHandler for Endpoint {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
-            .with_server_info(Implementation::new("lazaret", env!("CARGO_PKG_VERSION")))
+            .with_server_info(Implementation::new("lazaret", crate::VERSION))
     }
 
     async fn list_tools(

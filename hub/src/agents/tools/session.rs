@@ -191,7 +191,7 @@ impl Session {
 async fn shake_hands(
     transport: impl Transport<RoleClient> + 'static,
 ) -> Result<RunningService<RoleClient, ClientConfig>, Fault> {
-    let hub = Implementation::new("lazaret", env!("CARGO_PKG_VERSION"));
+    let hub = Implementation::new("lazaret", crate::VERSION);
     let lifecycle = ClientLifecycleMode::Auto {
         preferred_versions: vec![ProtocolVersion::LATEST],
         legacy_version: Some(ProtocolVersion::LATEST_WITH_INITIALIZE),

@@ -90,12 +90,16 @@ impl Export {
     }
 }
 
+fn exporting(entries: u64) -> indicatif::ProgressBar {
+    progress("exporting", entries, "{human_pos}/{human_len} entries")
+}
+
 async fn bundle(hub: &Client, asked: &log::Export) -> Result<()> {
     let asked = json!(asked).to_string();
     let mut response =
         hub.request(Method::GET, &["log", "bundle"], &[("q", &asked)], "".into()).await?;
     let count = response.headers().get(ENTRIES).and_then(|count| count.to_str().ok()?.parse().ok());
-    let bar = progress("exporting", count.unwrap_or(0), "{human_pos}/{human_len} entries");
+    let bar = exporting(count.unwrap_or(0));
     while let Some(chunk) = response.chunk().await.map_err(reply::unreachable)? {
         output::content(&chunk)?;
         if !bar.is_hidden() {
@@ -106,8 +110,7 @@ async fn bundle(hub: &Client, asked: &log::Export) -> Result<()> {
 }
 
 async fn graph(hub: &Client, question: Question) -> Result<()> {
-    let (bar, mut start) =
-        (progress("exporting", 0, "{human_pos}/{human_len} entries"), Some(prov::PREFIXES));
+    let (bar, mut start) = (exporting(0), Some(prov::PREFIXES));
     let print = |page: &Page| {
         bar.update(|state| {
             state.set_len(page.size);
@@ -140,7 +143,7 @@ async fn events(
 ) -> Result<()> {
     let (mut cursor, mut stop) =
         (file.map(read_cursor).transpose()?.flatten(), follow.then(Stop::catch).transpose()?);
-    let bar = progress("exporting", 0, "{human_pos}/{human_len} entries");
+    let bar = exporting(0);
     loop {
         question.from = cursor.as_ref().map_or(0, |cursor| cursor.next);
         let print = |page: &Page| {

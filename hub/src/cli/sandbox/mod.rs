@@ -14,7 +14,6 @@ use super::ConfigFile;
 use super::output::{Output, note};
 use crate::agents::{Checkpoint, Condition, Done, Listed};
 use crate::operator::Client;
-use crate::partner::reply;
 use crate::refusal::Result;
 use crate::store::TaskUsage;
 
@@ -148,14 +147,9 @@ impl Sandbox {
                 output.rows(&all, tables::checkpoints(&all))
             }
             Self::Usage { agent, last, hub } => {
-                let last = last.to_string();
-                let mut query = vec![("last", last.as_str())];
-                query.extend(agent.as_deref().map(|agent| ("agent", agent)));
-                let all: Vec<TaskUsage> = Client::with(&hub.config, async |hub| {
-                    reply::json(hub.request(Method::GET, &["usage"], &query, "".into()).await?)
-                        .await
-                })
-                .await?;
+                let asked = json!({ "last": last, "agent": agent });
+                let ask = async |hub: &Client| hub.get(&["usage"], asked).await;
+                let all: Vec<TaskUsage> = Client::with(&hub.config, ask).await?;
                 output.rows(&all, tables::usage(&all))
             }
             Self::Diff { sandbox, from, to } => {
