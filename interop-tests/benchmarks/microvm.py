@@ -9,7 +9,7 @@ import time
 from collections.abc import Generator
 from pathlib import Path
 
-from benchmarks.first_artifact import mebibytes
+from benchmarks.memory import mebibytes
 from harness.hub import CHECKOUT, Hub, eventually
 from harness.partner import Json, Partner, message, state
 
