@@ -2,27 +2,36 @@
 
 import json
 import socket
+import threading
 import time
 from typing import Any
 
 from harness.hub import Hub, eventually
 from harness.partner import Caller, Json, state
-from harness.upstream import Seen, Upstream
+from harness.upstream import Certificates, Seen, Upstream
 
 # `try PATH [CURL_ARGUMENT]...` prints the status and the broker's code. `get` prints the body.
 TOOLS = """
 get() { path=$1; shift; curl -s "$API$path" "$@"; }
 try() { get "$@" -o /dev/null -w '%{http_code} %header{lazaret-code}%header{lazaret-replayed}\\n'; }
 """
+# `give_up PROGRAM…` ends a program once the server's `cue` is set, and prints its status.
+GIVE_UP = 'give_up() { "$@" & curl -so /dev/null "$API/cue"; kill $!; wait $!; echo $?; }\n'
 
 
 class Api(Upstream):
     """Numbers its replies. `/gate…` waits for `open`, `/status/N` answers N, and `/drop` not at all."""
 
+    def __init__(self, tls: Certificates | None = None) -> None:
+        self.cue = threading.Event()
+        super().__init__(tls)
+
     def answer(self, request: Seen) -> tuple[int, object]:
         number = len(self.seen)
         if request.path == "/drop":
             raise ConnectionAbortedError
+        if request.path == "/cue":
+            self.cue.wait(120)
         if request.path.startswith("/gate"):
             self.open.wait(120)
         status = int(request.path.split("/")[2]) if request.path.startswith("/status/") else 200

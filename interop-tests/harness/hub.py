@@ -1,20 +1,25 @@
 """A hub in a folder of its own, operated through the CLI."""
 
+import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import textwrap
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from harness.partner import Partner
+from harness.partner import Partner, new_key
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("LAZARET", CHECKOUT / "target/debug/lazaret"))
 T = TypeVar("T")
+# Added to the environment of the hubs and commands that are started here.
+VARIABLES: dict[str, str] = {}
 AGENTS = """
 [agents.echo]
 description = "Répète le message."
@@ -41,7 +46,9 @@ def lazaret(
 ) -> subprocess.CompletedProcess[str]:
     """Runs a command, and fails unless it exits with `status`."""
     command = [str(part) for part in (BINARY, *args)]
-    done = subprocess.run(command, cwd=cwd, input=stdin, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | VARIABLES, input=stdin, capture_output=True, text=True, timeout=120
+    )
     assert status in (None, done.returncode), f"{command} exited {done.returncode}: {done.stderr}"
     return done
 
@@ -53,6 +60,15 @@ def eventually(probe: Callable[[], T]) -> T:
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return value
+
+
+def files_in(folder: Path) -> list[bytes]:
+    """What each file below it holds. Unlike `rglob`, this passes over what is removed meanwhile."""
+    found = []
+    for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+        with contextlib.suppress(FileNotFoundError):
+            found += [path.read_bytes()] if path.is_file() else []
+    return found
 
 
 class Hub:
@@ -72,6 +88,8 @@ class Hub:
         self.process: subprocess.Popen[str] | None = None
         # What `serve` is run through.
         self.launcher: list[str] = []
+        self.placeholder: socket.socket | None = None
+        self.verified: str | None = None
         self.configure(config)
 
     def configure(self, config: str) -> None:
@@ -100,7 +118,12 @@ class Hub:
         with (self.folder / "stderr").open("a") as stderr:
             command = [*self.launcher, str(BINARY), "--json", *args]
             self.process = subprocess.Popen(
-                command, cwd=self.folder, stdout=subprocess.PIPE, stderr=stderr, text=True
+                command,
+                cwd=self.folder,
+                env=os.environ | VARIABLES,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                text=True,
             )
         assert self.process.stdout
         line = self.process.stdout.readline()
@@ -118,13 +141,28 @@ class Hub:
         if self.process and self.process.poll() is None:
             self.process.send_signal(signal.SIGTERM)
             self.process.send_signal(signal.SIGINT)
-            assert self.process.wait(60) == 0, self.stderr()
+            # With a timeout of its own, `wait` polls, and takes up to twice as long as the hub does.
+            (timeout := threading.Timer(60, self.process.kill)).start()
+            status = self.process.wait()
+            timeout.cancel()
+            self.keep_port()
+            assert status == 0, self.stderr()
         assert "panicked" not in self.stderr()
 
     def kill(self) -> None:
         assert self.process
         self.process.kill()
         self.process.wait()
+        self.keep_port()
+
+    def keep_port(self) -> None:
+        """The kernel gives nobody a port that is bound. A hub can still name it, since nothing listens."""
+        if self.port and not self.placeholder:
+            self.placeholder = socket.socket()
+            self.placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            # Its address may be in another network namespace.
+            with contextlib.suppress(OSError):
+                self.placeholder.bind((self.host, self.port))
 
     def stderr(self) -> str:
         path = self.folder / "stderr"
@@ -132,27 +170,33 @@ class Hub:
 
     def admit(self, *agents: str, options: tuple[str, ...] = (), again: Partner | None = None) -> Partner:
         key = again.key_file if again else self.folder / f"{os.urandom(6).hex()}.pem"
-        did = again.did if again else self.cli("id", "new", key).stdout.strip()
+        did = again.did if again else new_key(key)
         credential = self.cli("partner", "admit", did, "--agent", *agents, *options).stdout
         return Partner(self.url, key, self.write(f"{os.urandom(6).hex()}.json", credential))
 
     def log(self, **wanted: object) -> list[dict[str, Any]]:
         """The entries with these values, each with its `hash`, from an export that passes `--deep`."""
-        bundle = self.write("bundle.jsonl", self.cli("log", "export", "--deep").stdout)
-        self.cli("log", "verify", bundle, "--deep", "--key", self.cli("log", "key").stdout)
-        lines = [json.loads(line) for line in bundle.read_text().split("\n")[1:-1]]
+        text = self.cli("log", "export", "--deep").stdout
+        if text != self.verified:
+            bundle = self.write("bundle.jsonl", text)
+            self.cli("log", "verify", bundle, "--deep", "--key", self.cli("log", "key").stdout)
+            self.verified = text
+        lines = [json.loads(line) for line in text.split("\n")[1:-1]]
         entries = [{**line["entry"], "hash": line["hash"]} for line in lines if "entry" in line]
         return [entry for entry in entries if wanted.items() <= entry.items()]
+
+    def once_logged(self, count: int = 1, **wanted: object) -> list[dict[str, Any]]:
+        """The same once there are at least that many, for entries that no answer waits for."""
+        return eventually(lambda: found if len(found := self.log(**wanted)) >= count else [])
 
     def descendants(self) -> set[int]:
         """Every process below the hub."""
         assert self.process
         parents = {}
-        for stat in Path("/proc").glob("[0-9]*/stat"):
-            try:
-                parents[int(stat.parent.name)] = int(stat.read_text().rsplit(")", 1)[1].split()[1])
-            except OSError:
-                continue
+        for name in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                fields = Path(f"/proc/{name}/stat").read_bytes().rsplit(b")", 1)[1].split()
+                parents[int(name)] = int(fields[1])
         found = {self.process.pid}
         while more := {pid for pid, parent in parents.items() if parent in found} - found:
             found |= more

@@ -15,6 +15,11 @@ def python_environment(name: str, requirements: Path) -> Path:
     return CACHE / name
 
 
+def unpack(*args: str) -> None:
+    """One test process at a time, since apt fails rather than wait for its lists."""
+    subprocess.run(["flock", CACHE / ".unpacking", CHECKOUT / "interop-tests/unpack", *args], check=True)
+
+
 def debian_program(name: str, package: str) -> Path:
-    subprocess.run([CHECKOUT / "interop-tests/unpack", name, package], check=True)
+    unpack(name, package)
     return CACHE / name / "bin" / name

@@ -10,13 +10,13 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.hub import BINARY, CHECKOUT, eventually, is_running
+from harness.postgres import free_port
 from harness.upstream import Seen, Upstream, certificates
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").rglob("*.md"))]
@@ -67,11 +67,6 @@ def is_shown(expected: str, output: str) -> bool:
     lines = (" ".join(line.split()) for line in output.splitlines())
     patterns = [".*".join(map(re.escape, " ".join(it.split()).split("…"))) for it in expected.splitlines()]
     return all(any(re.fullmatch(pattern, line) for line in lines) for pattern in patterns)
-
-
-def free_port() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
 
 
 class Outside(Upstream):

@@ -12,7 +12,12 @@ import base58
 import httpx
 import rfc8785
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    load_pem_private_key,
+)
 from http_message_signatures import HTTPMessageSigner, HTTPSignatureKeyResolver, algorithms
 
 Json = dict[str, Any]
@@ -20,7 +25,7 @@ PROTECTED = (
     "authorization",
     *(f"lazaret-{it}" for it in ("credential", "attestation", "speaker", "on-behalf-of")),
 )
-HTTP = httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
+HTTP = httpx.Client(trust_env=False, timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 class Key(HTTPSignatureKeyResolver):
@@ -59,6 +64,14 @@ class Key(HTTPSignatureKeyResolver):
         hashes = b"".join(hashlib.sha256(rfc8785.dumps(part)).digest() for part in (proof, unsigned))
         value = "z" + base58.b58encode(self.private.sign(hashes)).decode()
         return {**unsigned, "proof": {**proof, "proofValue": value}}
+
+
+def new_key(path: Path) -> str:
+    """Saves a key as `lazaret id new` does, and returns its DID."""
+    key = Key()
+    path.touch(0o600, exist_ok=False)
+    path.write_bytes(key.private.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+    return key.did
 
 
 def message(text: str = "hello", **members: Any) -> Json:

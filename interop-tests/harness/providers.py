@@ -21,7 +21,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding
 from jwt.algorithms import ECAlgorithm
 
-from harness.partner import Caller, Json, envelope, message, refusal, server_events
+from harness.partner import Caller, Json, envelope, message, refusal, server_events, state
 from harness.upstream import Seen, Upstream
 
 ADMITTED = (200, "admitted")
@@ -50,9 +50,12 @@ def attempt(caller: Caller, agent: str = "echo") -> tuple[int, str]:
 
 
 def hold(caller: Caller) -> tuple[str, Generator[Json, None, None]]:
-    """Starts a task on `shell` that does not end by itself, and returns its id and the open stream."""
+    """Starts a task on `shell` that does not end by itself, and returns its id and stream once it works."""
     events = caller.stream("shell", message=message("sleep 600"))
-    return next(events)["task"]["id"], events
+    task = next(events)["task"]
+    if state(task) != "WORKING":
+        assert state(next(events)["statusUpdate"]) == "WORKING"
+    return task["id"], events
 
 
 class TokenKey:

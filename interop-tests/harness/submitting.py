@@ -12,7 +12,7 @@ import jwt
 
 from harness.hub import Hub
 from harness.images import digest, layer
-from harness.partner import HTTP, Caller, Json, Partner, output, refusal
+from harness.partner import HTTP, Caller, Json, Partner, new_key, output, refusal
 
 PROFILES = """
 [profiles.guest]
@@ -31,7 +31,7 @@ class Owner(Partner):
     def __init__(self, hub: Hub, *options: str) -> None:
         self.hub, self.folder = hub, hub.folder / os.urandom(6).hex()
         key = self.folder.with_suffix(".pem")
-        self.did = hub.cli("id", "new", key).stdout.strip()
+        self.did = new_key(key)
         self.key_file = key
         self.admit("--submit", "tool", "*", *options)
 

@@ -61,6 +61,9 @@ class Seen:
 class Upstream(ThreadingHTTPServer):
     """Records each request and repeats its Authorization header. `/gate` waits for `open`."""
 
+    # Past the usual five, a connection would wait a second for its next try.
+    request_queue_size = 128
+
     def __init__(self, tls: Certificates | None = None) -> None:
         super().__init__(("127.0.0.1", 0), Handler)
         self.port = self.server_address[1]

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import ssl
 import subprocess
 import uuid
@@ -15,6 +14,7 @@ import httpx
 
 from harness.hub import eventually
 from harness.partner import Json
+from harness.postgres import free_port
 from harness.upstream import certificates
 
 PROGRAM = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lazaret/vault/bin/vault"
@@ -77,8 +77,7 @@ class Vault:
 @contextlib.contextmanager
 def serving(folder: Path) -> Iterator[Vault]:
     tls = certificates(folder)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     listener = {
         "address": f"127.0.0.1:{port}",
         "tls_cert_file": str(tls.certificate),

@@ -5,7 +5,7 @@ import uuid
 from pathlib import Path
 
 from harness.hub import Hub
-from harness.partner import Caller, Json, Key, presenting, refusal
+from harness.partner import Caller, Json, Key, new_key, presenting, refusal
 from harness.upstream import Certificates, Seen, Upstream
 
 LOOPBACK = 'allow_private_untrusted = ["127.0.0.1", "::1"]'
@@ -51,7 +51,7 @@ class Member(Caller):
     def __init__(self, hub: Hub, lists: Website, site: Website | None = None) -> None:
         self.hub, self.lists, self.name = hub, lists, uuid.uuid4().hex
         self.key_file = hub.folder / f"{self.name}.pem"
-        self.did = hub.cli("id", "new", self.key_file).stdout.strip()
+        self.did = new_key(self.key_file)
         self.key, self.file = Key(self.key_file), Path()
         self.list_file, self.list_path = hub.folder / f"{self.name}.list", f"/{self.name}.list"
         if site:

@@ -1,14 +1,18 @@
 import contextlib
 import os
 import re
+import subprocess
 
 import pytest
 
 from harness.cluster import Cluster
 from harness.governed import Api, pointed_at
-from harness.hub import AGENTS, Hub
+from harness.hub import AGENTS, VARIABLES, Hub
 from harness.postgres import PROGRAMS, serving
 from harness.upstream import Upstream
+
+# These take longest. They start first, so that no core is idle while the other finishes one.
+FIRST = {"confidential", "confidential_gpu", "deploy", "faults", "lifecycle", "suspend", "workers"}
 
 
 def pytest_addoption(parser):
@@ -21,6 +25,20 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("long")]
     if config.getoption("--postgres"):
         items[:] = [item for item in items if not item.get_closest_marker("own_store")]
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in FIRST)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def unflushed(request, tmp_path_factory):
+    """Spares hubs the wait for the disk, except in a long run. Killing one loses nothing that it has
+    written, and a busy disk can stall a commit for longer than a test's time limits."""
+    if not request.config.getoption("--long"):
+        library = tmp_path_factory.mktemp("preload") / "unflushed.so"
+        source = "int fsync(int file) { return 0; } int fdatasync(int file) { return 0; }"
+        subprocess.run(
+            ["cc", "-shared", "-nostdlib", "-o", library, "-xc", "-"], input=source, text=True, check=True
+        )
+        VARIABLES["LD_PRELOAD"] = str(library)
 
 
 @pytest.fixture(scope="session")

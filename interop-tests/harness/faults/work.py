@@ -30,8 +30,6 @@ TRY_AGAIN = ("store_unavailable", "replica_away", "hub_stopping", "signature_rep
 class Outside(Api):
     """It is slow to answer, so that some faults leave a write's outcome unknown."""
 
-    request_queue_size = 128
-
     def __init__(self, host: str) -> None:
         self.host = host
         super().__init__()

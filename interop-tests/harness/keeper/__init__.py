@@ -1,13 +1,14 @@
 """Runs the keeper agent on a tier, and operates its sandboxes through the CLI."""
 
 import functools
+import glob
 import json
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.hub import CHECKOUT, Hub
+from harness.hub import CHECKOUT, Hub, eventually
 from harness.partner import Json
 
 DONE: Json = {"metadata": {"done": True}}
@@ -83,14 +84,15 @@ class Sandboxes:
         return list(json.loads(self.sh(name, ask))["heard"])
 
     def of(self, task: Json) -> str:
-        return str(next(one["name"] for one in self("list") if task["id"] in one["tasks"]))
+        """A task can be at work before it has one."""
+        return str(eventually(lambda: [one for one in self("list") if task["id"] in one["tasks"]])[0]["name"])
 
     def state(self, name: str) -> str:
         return str(next((one["state"] for one in self("list") if one["name"] == name), "gone"))
 
     def on_disk(self) -> list[str]:
-        saved = self.hub.folder / ".lazaret/saved"
-        return sorted(str(path.relative_to(saved)) for path in saved.glob("*/*"))
+        # Unlike pathlib's, this passes over a folder that is removed meanwhile.
+        return sorted(glob.glob("*/*", root_dir=self.hub.folder / ".lazaret/saved", include_hidden=True))
 
     def logged(self, name: str) -> list[Json]:
         return self.hub.log(kind="lifecycle", sandbox=name)

@@ -131,6 +131,9 @@ class Handler(BaseHTTPRequestHandler):
                 urllib.request.urlopen(step["fetch"]).close()
             elif "detach" in step:
                 return self.act_later(task, steps[number + 1 :])
+            elif "until" in step:
+                while not os.path.exists(step["until"]):
+                    time.sleep(0.02)
             elif "sleep" in step:
                 time.sleep(step["sleep"])
             else:
