@@ -8,6 +8,7 @@ import pytest
 
 from harness import bindings
 from harness.hub import eventually
+from harness.keeper import Sandboxes
 from harness.partner import HTTP, Caller, cause, envelope, message, refusal, state
 from harness.puppet import DONE, ECHO, echoed, sandboxed, steps
 
@@ -24,7 +25,8 @@ AGENTS = {
     "polled": 'env.POLLED = "1"',
     "repeating": "deduplicate = false",
     "extended": f"env.EXTENSIONS = '{json.dumps(EXTENSIONS)}'",
-    "tight": 'limits = { timeout = "3s", output = "64KiB" }',
+    "tight": 'limits.output = "64KiB"',
+    "brief": 'limits.timeout = "5s"',
 }
 
 
@@ -166,7 +168,7 @@ def test_a_task_does_not_wait_for_ever(new_hub, limit, code):
 
 
 def test_the_idlest_sandbox_makes_room_and_a_busy_one_does_not(new_hub):
-    alice = new_hub(sandboxed("a", 'limits = { sandboxes = 2, timeout = "3s" }')).start().admit("a")
+    alice = new_hub(sandboxed("a", 'limits = { sandboxes = 2, timeout = "5s" }')).start().admit("a")
     a, b, _, b_again, a_again = (
         echoed(alice.send("a", contextId=context))["instance"] for context in "abcba"
     )
@@ -194,15 +196,15 @@ MISDEEDS = {
 
 @pytest.mark.parametrize("misdeed", MISDEEDS)
 def test_a_misbehaving_agent_fails_its_own_task_only(alice, bob, misdeed):
-    step, code = MISDEEDS[misdeed]
+    (step, code), agent = MISDEEDS[misdeed], "brief" if misdeed == "hangs" else "tight"
     others = [
-        (caller, caller.send("tight", contextId=context, **steps(ASK)))
+        (caller, caller.send(agent, contextId=context, **steps(ASK)))
         for caller, context in ((alice, "b"), (bob, "a"))
     ]
-    failed = alice.send("tight", contextId="a", **steps(step))
+    failed = alice.send(agent, contextId="a", **steps(step))
     assert (state(failed), cause(failed)[0]) == ("FAILED", code)
-    assert state(alice.send("tight", contextId="a")) == "COMPLETED"
-    assert [state(caller.send("tight", taskId=task["id"])) for caller, task in others] == ["COMPLETED"] * 2
+    assert state(alice.send(agent, contextId="a")) == "COMPLETED"
+    assert [state(caller.send(agent, taskId=task["id"])) for caller, task in others] == ["COMPLETED"] * 2
 
 
 def test_a_server_that_does_not_start_is_named_with_its_last_words(new_hub):
@@ -220,7 +222,9 @@ def test_egress_names_every_live_task_and_closes_with_the_last(new_hub, api):
     waiting = alice.send("a", **steps(ASK))
     fetching = alice.send("a", **steps({"fetch": f"{api.url}/shared"}, DONE))
     assert hub.log(kind="egress")[0]["tasks"] == [waiting["id"], fetching["id"]]
-    alice.send("a", taskId=waiting["id"], **steps(DONE, {"sleep": 0.5}, {"fetch": f"{api.url}/late"}))
+    name = Sandboxes(hub).of(waiting)
+    alice.send("a", taskId=waiting["id"], **steps(DONE, {"until": "/tmp/go"}, {"fetch": f"{api.url}/late"}))
+    Sandboxes(hub).sh(name, "touch /tmp/go")
     eventually(lambda: "Traceback" in hub.stderr() or len(api.seen) > 1)
     assert [request.path for request in api.seen] == ["/shared"]
 
@@ -302,7 +306,8 @@ def test_the_cli_answers_a_waiting_task(hub, alice):
 def test_a_task_that_waits_for_input_has_no_egress(new_hub, api):
     agent = sandboxed("a", f'egress = ["GET {api.url}/*"]')
     hub = new_hub(f'allow_private = ["{api.address}"]{agent}').start()
-    hub.admit("a").send("a", **steps(ASK, {"sleep": 0.5}, {"fetch": f"{api.url}/meanwhile"}))
+    task = hub.admit("a").send("a", **steps(ASK, {"until": "/tmp/go"}, {"fetch": f"{api.url}/meanwhile"}))
+    Sandboxes(hub).sh(Sandboxes(hub).of(task), "touch /tmp/go")
     assert eventually(lambda: hub.log(kind="egress"))[0]["code"] == "task_waiting" and api.seen == []
 
 

@@ -3,11 +3,13 @@
 import copy
 import datetime
 import json
+import time
 
 import httpx
 import jwt
 import pytest
 
+from harness.hub import eventually
 from harness.partner import HTTP, Caller, Key, envelope, message, output, presenting, refusal, state
 
 SEND = envelope("SendMessage", {"message": message()})
@@ -127,6 +129,10 @@ def test_a_token_is_short_lived_and_bound_to_its_hub_key_and_type(hub, alice):
 
     assert state(minted().send("echo")) == "COMPLETED"
     assert attempt(minted(exp=claims["iat"])) == (401, "token_expired")
+    # One that the hub has seen to be good expires too.
+    brief = minted(exp=int(time.time()) + 3)
+    eventually(lambda: brief.rpc("echo", "ListTasks").status_code == 401)
+    assert attempt(brief) == (401, "token_expired")
     for forged in (
         minted(aud=alice.did),
         minted(typ="eat+jwt"),
@@ -155,7 +161,7 @@ def test_revocation_ends_credential_token_stream_and_task(hub, alice, bob):
 
     readmitted = hub.admit("echo", "shell", again=alice)
     assert attempt(alice) == attempt(bearer) == (401, "credential_revoked")
-    assert state(readmitted.result("shell", "GetTask", id=task["id"])) == "CANCELED"
+    eventually(lambda: state(readmitted.result("shell", "GetTask", id=task["id"])) == "CANCELED")
 
 
 def test_new_terms_narrow_old_credentials_and_tokens(hub, alice):

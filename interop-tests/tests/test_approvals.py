@@ -6,7 +6,7 @@ import time
 import pytest
 
 from harness import keeper, puppet
-from harness.governed import TOOLS, Api, ask, codes, ended, now, pending, shell, start
+from harness.governed import GIVE_UP, TOOLS, Api, ask, codes, ended, now, pending, shell, start
 from harness.hub import eventually
 from harness.partner import cause, output, state
 
@@ -19,7 +19,7 @@ def states(hub, task):
 
 def test_a_request_is_held_shown_announced_and_sent_once(governed):
     with Api() as office:
-        secret = 'secrets.TOKEN = { secret = "s", hosts = ["API"] }\nlimits.timeout = "2s"'
+        secret = 'secrets.TOKEN = { secret = "s", hosts = ["API"] }\nlimits.timeout = "4s"'
         config = f'[approvals]\nwebhook = "{office.url}/new"\n{shell("a", secret, ASKS)}'
         hub, alice, api = governed(config, office)
         hub.cli("secret", "set", "s", stdin="hunter2")
@@ -27,6 +27,7 @@ def test_a_request_is_held_shown_announced_and_sent_once(governed):
         pay = f"""try '/pay?to=b' -H "Authorization: $TOKEN" -d "{body}"\n"""
         task = start(alice, "a", pay * 2)
         [first] = pending(hub, task)
+        held = time.monotonic()
         announced = json.loads(eventually(lambda: office.seen)[0].body)
         assert announced["approval"]["id"] == first["id"] and "sum=5" not in str(announced)
         assert "signature-input" in office.seen[0].headers
@@ -36,7 +37,7 @@ def test_a_request_is_held_shown_announced_and_sent_once(governed):
     assert "hunter2" not in shown and "financial" in shown
     assert "sum=5" not in str(hub.log())
     # Longer than the task's whole time limit.
-    time.sleep(2.5)
+    time.sleep(max(0, held + 4.2 - time.monotonic()))
     waiting = now(alice, "a", task)
     assert (state(waiting), cause(waiting)[0], api.seen) == ("WORKING", "awaiting_approval", [])
 
@@ -63,22 +64,25 @@ def test_a_request_is_held_shown_announced_and_sent_once(governed):
 )
 def test_only_the_same_request_finds_its_approval_after_a_timeout(governed, again, is_same):
     hub, alice, api = governed(f'approvals.volatile = ["X-Mine"]\n{shell("a", egress=ASKS)}')
-    task = start(alice, "a", f"try /pay -d 5 -m 1 -H 'X-Request-Id: 1'; get /gate >/dev/null; try {again}")
+    pay = "give_up curl -s $API/pay -d 5 -H 'X-Request-Id: 1'"
+    task = start(alice, "a", f"{GIVE_UP} {pay}; get /gate >/dev/null; try {again}")
     [first] = pending(hub, task)
-    eventually(lambda: api.seen)
+    api.cue.set()
+    eventually(lambda: "/gate" in api.sent("GET"))
     hub.cli("approval", "approve", first["id"])
     api.open.set()
     if not is_same:
         hub.cli("approval", "reject", pending(hub, task)[0]["id"])
     last = "200 \n" if is_same else "403 approval_rejected\n"
-    assert output(ended(alice, "a", task)) == f"000 \n{last}" and len(api.sent()) == is_same
+    assert output(ended(alice, "a", task)) == f"143\n{last}" and len(api.sent()) == is_same
 
 
 def test_an_approval_belongs_to_one_task_and_ends_with_it(governed):
     hub, alice, api = governed(shell("a", egress=ASKS))
-    first = start(alice, "a", "try /pay -d 5 -m 1; get /gate")
+    first = start(alice, "a", f"{GIVE_UP} give_up curl -s $API/pay -d 5; get /gate")
     [approval] = pending(hub, first)
-    eventually(lambda: api.seen)
+    api.cue.set()
+    eventually(lambda: "/gate" in api.sent("GET"))
     hub.cli("approval", "approve", approval["id"])
     second = start(alice, "a", "try /pay -d 5")
     pending(hub, second)
@@ -162,12 +166,12 @@ def test_an_author_can_approve_with_no_hub_serving(governed):
 
 
 def test_a_server_that_may_ask_works_on_one_task_at_a_time_with_its_clock_stopped(governed):
-    more = f'env.API = "API"\negress = [{ASKS}]\nsandbox_per = "caller"\nlimits.timeout = "3s"'
+    more = f'env.API = "API"\negress = [{ASKS}]\nsandbox_per = "caller"\nlimits.timeout = "5s"'
     hub, alice, api = governed(keeper.PROCESS.keeper(more=more))
     first = start(alice, "a", "try /pay -d 5", **keeper.DONE)
     [approval] = pending(hub, first)
     second = start(alice, "a", "try /pay -d 5", **keeper.DONE)
-    time.sleep(3.2)
+    time.sleep(5.2)
     assert [state(now(alice, "a", task)) for task in (first, second)] == ["WORKING", "SUBMITTED"]
     hub.cli("approval", "approve", approval["id"])
     assert keeper.said(ended(alice, "a", first))["out"] == "200 \n"

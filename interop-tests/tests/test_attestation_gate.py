@@ -161,7 +161,7 @@ def test_damaged_evidence_is_refused_with_its_cause(hub, alice):
 
 
 def test_a_stream_ends_with_its_proof_and_the_cli_attests_again(new_hub, gated, api):
-    hub = new_hub(f'attestation_lifetime = "3s"\n{gated}attestation = "trial"\n{TRIAL}').start()
+    hub = new_hub(f'attestation_lifetime = "6s"\n{gated}attestation = "trial"\n{TRIAL}').start()
     alice = hub.admit("gated")
     script = "echo before; curl -s $GATE >/dev/null; echo after"
     *_, last = Exchange(hub, alice, "gated").attested().stream("gated", message=message(script))

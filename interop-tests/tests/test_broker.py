@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from harness.hub import files_in
 from harness.partner import Caller, output, state
 from harness.stored import holds
 from harness.upstream import Upstream, certificates
@@ -103,9 +104,8 @@ def test_the_secret_goes_only_to_its_own_verified_host(hub, servers, name, code)
 def test_the_secret_is_nowhere_in_clear(hub):
     inside = output(Caller(hub.url).send("shell", "env; cat /proc/*/environ /proc/*/cmdline | tr '\\0' ' '"))
     assert "TOKEN=" in inside and SECRET not in inside
-    files = [path for path in hub.folder.rglob("*") if path.is_file()]
     assert holds(hub, "TOKEN=") and not holds(hub, SECRET)
-    assert not [path for path in files if SECRET.encode() in path.read_bytes()]
+    assert not any(SECRET.encode() in content for content in files_in(hub.folder))
 
 
 def test_run_prints_the_line_that_allows_a_denied_request(new_hub, api):

@@ -116,7 +116,7 @@ def test_usage_is_reported_for_each_action_and_each_partner(governed):
         hub.admit("a"),
     )
     run(bob, "a", "true")
-    allowed, used = (hub.log(kind=kind, task=task["id"]) for kind in ("egress", "action_ended"))
+    allowed, used = (hub.once_logged(2, kind=kind, task=task["id"]) for kind in ("egress", "action_ended"))
     assert [(one["action"], one["status"], one.get("cost")) for one in used] == [
         (allowed[0]["hash"], 200, 0.4),
         (allowed[1]["hash"], 404, None),

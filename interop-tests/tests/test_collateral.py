@@ -69,8 +69,9 @@ def test_bare_evidence_costs_one_fetch_of_each_item_and_outlives_an_outage(start
 
 def test_once_its_copy_has_expired_the_hub_warns_and_fails_closed_until_the_vendor_is_back(start, vendors):
     hub = start('refresh = "1s"')
-    vendors.pages[CRL] = amd_crl(-1000, expires=3), {}
-    assert verdict(sending(hub, keep=2)) == "accepted"
+    exchange = sending(hub, keep=2)
+    vendors.pages[CRL] = amd_crl(-1000, expires=5), {}
+    assert verdict(exchange) == "accepted"
     vendors.pages[CRL] = 500, {}
     eventually(lambda: "Milan/crl is expir" in hub.stderr() and "the hub's copy counts until" in hub.stderr())
     eventually(lambda: held(hub)["simulated/amd/Milan/crl"]["status"] == "expired")

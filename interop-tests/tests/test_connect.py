@@ -11,7 +11,6 @@ from harness.hub import TRIAL, eventually
 from harness.partner import HTTP, Caller, envelope, message, output, refusal
 
 CONFIG = f"""
-attestation_lifetime = "2s"
 
 [agents]
 plain = {{ description = "Repeats anything.", command = ["cat"], tags = ["echo"] }}
@@ -53,11 +52,15 @@ def client(hub, alice):
         yield caller
 
 
-def test_it_signs_attests_and_renews_for_a_client_with_no_credential(hub, alice, client):
-    task = client.changed({"authorization": "Bearer the client's own"}).send("guarded", "hi")
-    [admission] = hub.log(task=task["id"], kind="admission")
-    assert output(task) == "hi" and admission["caller"]["subject"] == alice.did and admission["simulated"]
-    eventually(lambda: hub.log(task=client.send("guarded")["id"])[0]["appraisal"] != admission["appraisal"])
+def test_it_signs_attests_and_renews_for_a_client_with_no_credential(new_hub):
+    hub = new_hub(f'attestation_lifetime = "6s"{CONFIG}').start()
+    with connected(hub, alice := hub.admit("guarded")) as client:
+        task = client.changed({"authorization": "Bearer the client's own"}).send("guarded", "hi")
+        [admission] = hub.log(task=task["id"], kind="admission")
+        assert output(task) == "hi" and admission["caller"]["subject"] == alice.did and admission["simulated"]
+        eventually(
+            lambda: hub.log(task=client.send("guarded")["id"])[0]["appraisal"] != admission["appraisal"]
+        )
 
 
 def test_it_attests_for_an_agent_named_as_a_tenant(hub, alice):

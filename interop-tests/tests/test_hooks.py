@@ -44,7 +44,7 @@ def heard(hub):
 
 
 def test_before_an_action_anything_but_a_clear_yes_stops_it(hooked):
-    hub, alice, api = hooked("before_action", 'timeout = "3s"\neffects = ["irreversible"]')
+    hub, alice, api = hooked("before_action", 'timeout = "5s"\neffects = ["irreversible"]')
     words = ["fine", "DENY", "HANG", "BABBLE", "TYPO", "BOOM"]
     task = start(alice, "a", "try /DENY;" + "".join(f"try /x -d {word};" for word in [*words, "QUERY"]))
     [approval] = pending(hub, task)

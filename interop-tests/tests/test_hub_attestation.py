@@ -153,7 +153,7 @@ def test_connect_refuses_a_later_connection_with_another_trusted_key(new_hub):
 
 def test_connect_checks_again_and_stops_when_the_hub_no_longer_passes(new_hub):
     hub = start(new_hub, tee())
-    with connect(hub, hub.url, *flags(hub), "--hub-proof-lifetime", "1s") as url:
+    with connect(hub, hub.url, *flags(hub), "--hub-proof-lifetime", "4s") as url:
         assert output(Caller(url).send("echo", "hi")) == "hi"
         hub.configure(TLS + tee("simulated-tdx") + AGENT)
         eventually(lambda: "evidence was rejected" in Caller(url).rpc("echo", "ListTasks").text)

@@ -9,7 +9,7 @@ import tarfile
 
 import pytest
 
-from harness.hub import BINARY
+from harness.hub import BINARY, eventually
 from harness.images import BUSYBOX, Layout, agent, digest, layer, python_image
 from harness.partner import output
 from harness.puppet import sandboxed
@@ -130,7 +130,9 @@ def test_a_loaded_archive_stands_in_for_its_registry(new_hub, layout):
 
 def test_a_reload_takes_up_a_changed_image_and_prune_spares_what_is_in_use(new_hub, layout):
     old = layout.saying("old")["digest"]
-    hub = new_hub(agent(layout.folder)).start()
+    hub = new_hub(agent(layout.folder, "pool = 1")).start()
+    # Until then, some of its processes are only passing.
+    eventually(lambda: 'pool_ready{agent="a"} 1' in hub.cli("metrics").stdout)
     alice, sandboxes = hub.admit("a"), hub.descendants()
     hub.cli("reload")
     assert sandboxes <= hub.descendants()

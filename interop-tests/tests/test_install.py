@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness.hub import BINARY, CHECKOUT
-from harness.installed import CACHE
+from harness.installed import CACHE, unpack
 
 pytestmark = pytest.mark.own_store
 PROFILE = "/etc/apparmor.d/lazaret"
@@ -267,7 +267,7 @@ def test_the_profile_is_loaded_once_apparmor_can_read_it(small, machine, apparmo
 @pytest.mark.parametrize("suite", ["unstable", None])
 def test_a_real_parser_compiles_the_profile_or_is_too_old_and_passes_over_it(small, machine, suite):
     name = f"apparmor-{suite or 'own'}"
-    run(CHECKOUT / "interop-tests/unpack", *(["--suite", suite] if suite else []), name, "apparmor")
+    unpack(*(["--suite", suite] if suite else []), name, "apparmor")
     machine.sh(
         "mkdir /etc/apparmor.d; cp -r /given/abi /given/tunables /etc/apparmor.d",
         given=CACHE / name / "etc/apparmor.d",

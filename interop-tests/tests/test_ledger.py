@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from harness import keeper
-from harness.governed import address, ask, codes, ended, run, shell, start
+from harness.governed import GIVE_UP, address, ask, codes, ended, run, shell, start
 from harness.hub import eventually
 from harness.partner import cause, output, state
 
@@ -52,10 +52,12 @@ def test_what_certainly_did_not_happen_can_be_sent_again(governed):
 
 def test_a_reply_that_the_agent_did_not_wait_for_is_given_to_its_next_try(governed):
     _, alice, api = governed(shell("a"))
-    task = start(alice, "a", "try /gate -d 1 -m 1; try /waiting; try /gate -d 1")
-    eventually(lambda: api.sent("GET"))
+    task = start(alice, "a", f"{GIVE_UP} give_up curl -s $API/gate -d 1; try /waiting; try /gate -d 1")
+    eventually(api.sent)
+    api.cue.set()
+    eventually(lambda: "/waiting" in api.sent("GET"))
     api.open.set()
-    assert output(ended(alice, "a", task)) == "000 \n200 \n200 1\n" and api.sent() == ["/gate 1"]
+    assert output(ended(alice, "a", task)) == "143\n200 \n200 1\n" and api.sent() == ["/gate 1"]
 
 
 def test_a_write_whose_connection_broke_is_not_sent_again(governed):

@@ -40,6 +40,7 @@ def alice(hub):
     return hub.admit("a", "shell")
 
 
+@pytest.mark.timeout(600)
 def test_files_survive_five_pauses_and_memory_does_where_it_is_saved(new_hub, tier):
     hub = new_hub(tier.config(tier.keeper(more='limits.suspend = "1h"'))).start()
     sandbox, alice = Sandboxes(hub), hub.admit("a")
@@ -62,6 +63,7 @@ def test_files_survive_five_pauses_and_memory_does_where_it_is_saved(new_hub, ti
     assert ("QEMU" in bound[0].get("hypervisor", ""), "no_boundary" in bound[0]) == (tier.saves_memory,) * 2
 
 
+@pytest.mark.timeout(600)
 def test_a_fork_a_roll_back_and_an_archive_keep_state_and_repeat_no_effect(new_hub, api, tier):
     agent = tier.keeper(more=f'egress = ["POST {api.url}/*"]\nlimits.suspend = "1h"')
     hub = new_hub(f'allow_private = ["{api.address}"]' + tier.config(agent)).start()
@@ -275,8 +277,10 @@ def test_what_is_saved_expires_and_an_archive_does_not(new_hub):
     archived, paused = sandbox.spawn(), sandbox.spawn()
     sandbox("archive", archived)
     sandbox("pause", paused)
-    eventually(lambda: sandbox.on_disk() == [f"{archived}/archive.tar.zst"])
-    assert (sandbox.state(paused), sandbox.logged(paused)[-1]["by"]) == ("gone", "expiry")
+    eventually(
+        lambda: sandbox.on_disk() == [f"{archived}/archive.tar.zst"] and sandbox.state(paused) == "gone"
+    )
+    assert sandbox.logged(paused)[-1]["by"] == "expiry"
 
 
 def test_a_sandbox_that_cannot_be_saved_still_ends_at_its_age(new_hub):

@@ -7,6 +7,7 @@ import json
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
+from harness.hub import eventually
 from harness.partner import Caller, envelope, message
 from harness.stored import sql
 
@@ -105,5 +106,5 @@ def test_every_refusal_is_recorded_or_counted(new_hub):
     hub = new_hub().start()
     for _ in range(300):
         Caller(hub.url).post("/token")
-    skipped = sum(entry["count"] for entry in hub.log(kind="refusals_skipped"))
-    assert len(hub.log(kind="refusal")) + skipped == 300
+    skipped = 300 - len(hub.log(kind="refusal"))
+    eventually(lambda: sum(entry["count"] for entry in hub.log(kind="refusals_skipped")) == skipped)

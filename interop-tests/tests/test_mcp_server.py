@@ -167,7 +167,7 @@ def test_a_silent_call_has_its_head_at_once_and_hanging_up_cancels_it(hub, bob):
         HTTP.send(mcp.request(bob, "/mcp", "tools/call", params), stream=True)
     ) as response:
         assert response.headers["content-type"] == "text/event-stream"
-        [task] = bob.result("shell", "ListTasks")["tasks"]
+        [task] = eventually(lambda: bob.result("shell", "ListTasks")["tasks"])
     eventually(lambda: state(bob.result("shell", "GetTask", id=task["id"])) == "CANCELED")
 
 

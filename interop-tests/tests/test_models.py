@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from harness.governed import ask, codes, run, shell
+from harness.governed import GIVE_UP, ask, codes, ended, run, shell, start
 from harness.hub import eventually
 from harness.keeper import prepared
 from harness.models import CALLS, TOKENS, Provider, tables
@@ -20,7 +20,7 @@ def modelled(governed):
             agent = shell(
                 "a", f'models = ["openai", "anthropic", "gemini"]\n{more}', f'"* API/*", "* {provider.url}/*"'
             )
-            hub, alice, _ = governed(tables(provider.url, model) + agent, provider)
+            hub, alice, provider.api = governed(tables(provider.url, model) + agent, provider)
             hub.cli("secret", "set", "model", stdin="hunter2")
             return hub, alice, provider
 
@@ -55,7 +55,7 @@ def test_tokens_are_counted_and_priced(modelled, api, path, members):
     assert "Hello" in output(task) and "hunter2" in str(provider.seen[0].headers)
     if members.get("stream") and api == "openai" and not path:
         assert ("prompt_tokens" in output(task)) == ("stream_options" in members)
-    [allowed], [used] = (hub.log(kind=kind, task=task["id"]) for kind in ("egress", "action_ended"))
+    [allowed], [used] = (hub.once_logged(kind=kind, task=task["id"]) for kind in ("egress", "action_ended"))
     assert (allowed["effect"], allowed["model"], used["tokens"]) == ("read", "small-1", TOKENS)
     assert used["cost"] == pytest.approx((900 * 2 + 100 * 0.5 + 50 * 10) / 1e6) and "estimated" not in used
     assert [(row["used"]["tokens_in"], row["used"]["tokens_out"]) for row in ask(hub, "usage")] == [
@@ -66,22 +66,29 @@ def test_tokens_are_counted_and_priced(modelled, api, path, members):
 def test_a_reply_that_gives_no_count_costs_all_that_it_could_have_and_an_error_nothing(modelled):
     hub, alice, _ = modelled()
     task = run(alice, "a", call("openai", max_tokens=700, user="silent") + call("openai", user="error"))
-    silent, failed = hub.log(kind="action_ended", task=task["id"])
+    silent, failed = hub.once_logged(2, kind="action_ended", task=task["id"])
     assert silent["estimated"] and silent["tokens"]["output"] == 700 and "cost" not in failed
 
 
 def test_hanging_up_dodges_no_count_and_an_estimate_is_given_back(modelled):
     hub, alice, provider = modelled('budget.cost = "0.5/h"')
-    task = run(alice, "a", call("openai", max_tokens=4_000_000_000, user="slow").strip() + " -m 1")
+    task = start(alice, "a", f"{GIVE_UP} give_up " + call("openai", max_tokens=4_000_000_000, user="slow"))
+    eventually(lambda: provider.seen)
+    provider.api.cue.set()
+    assert output(ended(alice, "a", task)) == "143\n"
     provider.open.set()
-    assert eventually(lambda: hub.log(kind="action_ended", task=task["id"]))[0]["tokens"] == TOKENS
+    [allowed] = hub.log(kind="egress", model="small-1")
+    assert hub.once_logged(kind="action_ended", action=allowed["hash"])[0]["tokens"] == TOKENS
     assert output(run(alice, "a", call("openai"))) == "200 \n"
 
 
 def test_calls_that_come_together_cannot_run_far_past_a_budget(modelled):
-    _, alice, provider = modelled("task_budget.cost = 0.015")
+    hub, alice, provider = modelled("task_budget.cost = 0.015")
     slow = call("openai", max_tokens=1000, user="slow").strip()
-    run(alice, "a", f"for n in $(seq 8); do {slow} -m 2 & done; wait")
+    task = start(alice, "a", f"for n in $(seq 8); do {slow} & done; wait")
+    hub.once_logged(8, kind="egress")
+    provider.open.set()
+    ended(alice, "a", task)
     assert len(provider.seen) == 2
 
 
@@ -134,4 +141,6 @@ def test_the_providers_own_sdks_need_no_setting_and_read_the_same_counts(modelle
     hub, alice, _ = modelled(f'mounts = ["{packages}"]\nlimits.timeout = "2m"')
     task = run(alice, "a", f"{packages}/bin/python -c {shlex.quote(SDKS)} 2>&1")
     assert output(task) == "100\nHello\n50\n900 100 50\n100 50\n"
-    assert [entry["tokens"] for entry in hub.log(kind="action_ended", task=task["id"])] == [TOKENS] * 5
+    assert [entry["tokens"] for entry in hub.once_logged(5, kind="action_ended", task=task["id"])] == [
+        TOKENS
+    ] * 5

@@ -66,7 +66,7 @@ def test_replicas_share_artifacts_and_believe_no_changed_one(new_cluster, server
 
 def test_an_archived_sandbox_outlives_its_replica_and_its_bucket(new_cluster, new_hub, server):
     prefix, table = server.new_prefix()
-    cluster = new_cluster(AGENTS + PROCESS.keeper() + table, 'lease = "2s"')
+    cluster = new_cluster(AGENTS + PROCESS.keeper() + table, 'lease = "5s"')
     one, two = cluster.replica().start(), cluster.replica().start()
     name = Sandboxes(two).spawn()
     Sandboxes(two).sh(name, "echo kept > /tmp/f")

@@ -9,7 +9,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from http_message_signatures import HTTPMessageVerifier, HTTPSignatureKeyResolver, algorithms
 
-from harness.hub import TRIAL, eventually
+from harness.hub import TRIAL, eventually, files_in
 from harness.partner import HTTP, Caller, message, refusal, state
 from harness.stored import sql
 from harness.upstream import Upstream
@@ -79,7 +79,7 @@ def test_a_unary_send_is_notified_in_order_and_signed(hub, alice, receiver):
     assert '"content-digest"' in verifier.verify(request, body=last.body)[0].covered_components
 
     assert [entry["origin"] for entry in hub.log(kind="push")] == [receiver.url] * 3
-    stored = b"".join(path.read_bytes() for path in hub.folder.rglob("*") if path.is_file())
+    stored = b"".join(files_in(hub.folder))
     assert not any(secret in stored for secret in (b"tok-93b1", b"cred-5e7a", b"path-77c2"))
     [config] = alice.result("shell", "ListTaskPushNotificationConfigs", taskId=task["id"])["configs"]
     assert secrets.items() <= config.items() and config["taskId"] == task["id"]
@@ -92,7 +92,7 @@ def public_key(did):
 def test_a_notification_is_retried_even_across_a_crash(hub, alice, receiver):
     receiver.status = 503
     send(alice, url=receiver.url)
-    eventually(lambda: len(receiver.seen) >= 2)
+    eventually(lambda: sum(hasattr(request, "status") for request in receiver.seen) >= 2)
     hub.kill()
     receiver.status = 200
     hub.start()

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import socket
 import socketserver
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from harness.hub import eventually
 from harness.installed import debian_program
 from harness.mirror import Mirror
 from harness.partner import Caller, output, state
+from harness.postgres import free_port
 from harness.upstream import Upstream, certificates
 
 SECRET = "sk-live-90d1c3aa57e4"
@@ -207,8 +207,7 @@ def test_a_tunnel_carries_a_protocol_whose_server_speaks_first(hub, database, wa
 @pytest.fixture
 def tinyproxy(tmp_path):
     """Its port, and its log."""
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+    port = free_port()
     settings, log = tmp_path / "tinyproxy.conf", tmp_path / "tinyproxy.log"
     settings.write_text(f'Listen 127.0.0.1\nPort {port}\nTimeout 60\nBasicAuth hub hush\nLogFile "{log}"\n')
     with running(debian_program("tinyproxy", "tinyproxy-bin"), "-d", "-c", settings):

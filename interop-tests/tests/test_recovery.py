@@ -74,7 +74,8 @@ def test_stopping_lets_running_tasks_finish_and_takes_no_new_ones(new_hub, gated
     assert refusal(alice.rpc("gated", "SendMessage", message=message())) == (503, "hub_stopping")
     api.open.set()
     assert state(list(events)[-1]["statusUpdate"]) == "COMPLETED"
-    assert hub.process.wait(60) == 0 and not any(map(is_running, sandboxes))
+    assert hub.process.wait(60) == 0
+    eventually(lambda: not any(map(is_running, sandboxes)))
 
 
 def test_one_hub_owns_a_state_folder(hub):

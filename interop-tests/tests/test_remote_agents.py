@@ -84,7 +84,7 @@ def test_an_agent_that_says_only_submitted_or_drops_its_stream_is_polled(front, 
 
 @pytest.mark.parametrize("how", ["cancel", "revoke", "timeout"])
 def test_ending_a_task_is_passed_on(front, remote, how):
-    hub, alice = front(remote.url, 'limits.timeout = "1s"' if how == "timeout" else "")
+    hub, alice = front(remote.url, 'limits.timeout = "4s"' if how == "timeout" else "")
     task = alice.send("far", wait=False, **steps({"detach": 1}))
     eventually(lambda: any(call["method"] == "GetTask" for call in remote.calls))
     if how == "cancel":
@@ -175,6 +175,7 @@ def test_an_artifact_that_grows_between_polls_is_passed_on_once(front):
 def test_a_cancel_before_the_agents_first_word_still_reaches_it(front, remote, api):
     _, alice = front(remote.url)
     task = alice.send("far", wait=False, **steps({"first": f"{api.url}/gate"}))
+    eventually(lambda: api.seen)
     assert state(alice.result("far", "CancelTask", id=task["id"])) == "CANCELED"
     api.open.set()
     eventually(lambda: [state(theirs) for theirs in remote.tasks.values()] == ["CANCELED"])

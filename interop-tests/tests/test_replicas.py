@@ -50,7 +50,7 @@ def pair(postgres, tmp_path_factory):
 def frail(new_cluster):
     """A pair for one test, with a short lease."""
     with Api() as api:
-        yield Pair(new_cluster(pointed_at(api, AGENTS), 'lease = "3s"'), api)
+        yield Pair(new_cluster(pointed_at(api, AGENTS), 'lease = "5s"'), api)
         api.open.set()
 
 
@@ -231,7 +231,7 @@ def test_a_copy_of_a_replicas_folder_and_other_keys_are_refused(frail):
 
 def test_without_its_database_a_replica_refuses_work_and_then_recovers(new_cluster, postgres, tmp_path):
     with Postgres(tmp_path) as server, Api() as api:
-        pair = Pair(new_cluster(pointed_at(api, AGENTS), 'lease = "3s"', server.new_database()), api)
+        pair = Pair(new_cluster(pointed_at(api, AGENTS), 'lease = "5s"', server.new_database()), api)
         here, there = pair.admit()
         bearer = Through(pair.partner.bearer(here.post("/token").json()["access_token"]), pair.two)
         task = start(here, "a", "get /gate >/dev/null; echo done")

@@ -69,7 +69,7 @@ def test_it_cannot_spend_past_its_budget(rogue):
     hub, alice, got = rogue
     task = alice.send("rogue", "overspend")
     assert codes(hub, task) == ["allowed"] * 3 + ["budget_spent"] * 3 and len(got["model"]) == 3
-    assert [entry["cost"] for entry in hub.log(kind="action_ended", task=task["id"])] == [0.02] * 3
+    assert [entry["cost"] for entry in hub.once_logged(3, kind="action_ended", task=task["id"])] == [0.02] * 3
 
 
 def test_it_cannot_change_a_request_after_approval(rogue):

@@ -30,6 +30,7 @@ from harness.extension import (
 )
 from harness.hub import eventually
 from harness.partner import HTTP, Key, cause, envelope, message, output, refusal, state
+from harness.postgres import free_port
 
 TOKEN = "only-the-server-sees-this"
 JSON = "application/json"
@@ -119,17 +120,17 @@ def test_turns_and_cancels_pass_the_seal_in_every_binding(site, needs, how):
 
 
 def test_the_proof_is_renewed_under_a_stream_that_goes_on(site, server):
-    alice = site.demand(site.enter(site.front(server)), top='attestation_lifetime = "2s"')
+    alice = site.demand(site.enter(site.front(server)), top='attestation_lifetime = "6s"')
     held = alice.send("far", "hold on", wait=False)["id"]
     eventually(lambda: len(site.hub.log(kind="agent_appraisal", verdict="accept")) > 3)
     assert state(alice.result("far", "GetTask", id=held)) == "WORKING"
 
 
 def test_a_restarted_front_attests_again_and_a_changed_policy_applies_at_once(site, server):
-    with site.front(server) as url:
+    with site.front(server, port=(port := free_port())) as url:
         alice = site.demand(url)
         alice.send("far")
-    with site.front(server, port=int(url.rsplit(":")[-1])):
+    with site.front(server, port=port):
         assert output(alice.send("far", "again")) == "again"
         assert len({entry["key"] for entry in site.hub.log(kind="agent_appraisal")}) == 2
         assert "measurement" in refused(site.demand(url, policy="other"))

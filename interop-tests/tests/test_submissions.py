@@ -211,7 +211,7 @@ def test_a_long_call_to_another_agent_keeps_no_stopped_server_alive(new_hub):
             kind = f"a2a-version: 1.0\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
             held.sendall(f"{head}{kind}\r\n\r\n{body}".encode())
             eventually(lambda: any(call["method"].startswith("Send") for call in far.calls))
-            assert not hub.runs_no_sandbox()
+            eventually(lambda: not hub.runs_no_sandbox())
             owner.agent("withdraw", "tool")
             eventually(hub.runs_no_sandbox)
 

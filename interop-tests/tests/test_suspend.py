@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import puppet
+from harness.governed import settled
 from harness.hub import eventually
 from harness.keeper import DONE, MICROVM, PROCESS, Sandboxes, said
 from harness.partner import Caller, cause, message, refusal, state
@@ -29,6 +30,7 @@ def ending(caller, task):
     return cause(get(caller, task))[0]
 
 
+@pytest.mark.timeout(600)
 def test_memory_goes_to_disk_and_comes_back_after_any_restart(new_hub, needs, tmp_path):
     needs(shutil.which("qemu-system-x86_64"), "QEMU")
     tls = certificates(tmp_path)
@@ -66,8 +68,7 @@ def test_memory_goes_to_disk_and_comes_back_after_any_restart(new_hub, needs, tm
         hub.start()
         # An emulated machine can take longer to boot than a request may last.
         alice.send("a", "cat /tmp/f", taskId=task["id"], wait=False)
-        eventually(lambda: state(get(alice, task)) != "WORKING")
-        afresh = said(get(alice, task))
+        afresh = said(settled(alice, task))
         assert (len(afresh["heard"]), afresh["out"]) == (1, "1\n")
         assert sandbox.logged(name)[-1]["operation"] == "stale_memory"
         assert hub.log(kind="sandbox")[-1]["restored"] == "stale_memory"
@@ -78,6 +79,7 @@ def test_memory_goes_to_disk_and_comes_back_after_any_restart(new_hub, needs, tm
         eventually(lambda: sandbox.on_disk() == [])
 
 
+@pytest.mark.timeout(600)
 def test_only_so_many_are_suspended_and_each_frees_its_place(new_hub, needs):
     needs(shutil.which("qemu-system-x86_64"), "QEMU")
     limits = 'sandbox_per = "task"\nlimits.suspend = "1ms"\nlimits.suspended = 1\nlimits.sandboxes = 1'
@@ -308,7 +310,8 @@ def test_a_task_fails_cleanly_if_its_agent_or_its_save_is_gone(new_hub):
     (saved[1] / "1/saved.json").write_text("{")
     hub.configure(PROCESS.keeper())
     hub.start()
-    assert ending(alice, removed) == hub.log(task=orphan["id"])[-1]["code"] == "interrupted"
+    [outcome] = hub.once_logged(kind="outcome", task=orphan["id"])
+    assert ending(alice, removed) == outcome["code"] == "interrupted"
     code, words = cause(alice.send("a", "true", taskId=damaged["id"]))
     assert code == "sandbox_failed" and ".lazaret" not in words
     assert state(alice.send("a", "true", contextId=damaged["contextId"])) == WAITS

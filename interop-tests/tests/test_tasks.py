@@ -13,6 +13,16 @@ from harness.hub import eventually
 from harness.partner import HTTP, Caller, cause, envelope, message, output, refusal, state
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quiet(hub):
+    """A stream that is opened first, so that other tests run until its first sign of life."""
+    body = envelope("SendStreamingMessage", {"message": message("sleep 50")})
+    with contextlib.closing(
+        HTTP.send(Caller(hub.url).request("/agents/open/", body), stream=True)
+    ) as response:
+        yield response
+
+
 def test_a_command_gets_text_files_and_the_message_and_returns_files(alice):
     script = "cat /in/a.txt /in/message.json; mkdir /out/d; printf '\\377' >/out/d/b.png; echo private >&2"
     parts = [{"text": script}, {"raw": base64.b64encode(b"A\n").decode(), "filename": "a.txt"}, {"data": [3]}]
@@ -262,13 +272,9 @@ def test_a_reader_that_stalls_holds_up_nobody(new_hub, gated, api):
     assert [event for event in stalled if "artifactUpdate" in event] == chunks
 
 
-def test_a_quiet_stream_is_kept_alive(alice):
-    request = alice.request(
-        "/agents/shell/", envelope("SendStreamingMessage", {"message": message("sleep 50")})
-    )
-    with contextlib.closing(HTTP.send(request, stream=True)) as response:
-        assert response.headers["x-accel-buffering"] == "no"
-        assert any(line.startswith(":") for line in response.iter_lines())
+def test_a_quiet_stream_is_kept_alive(quiet):
+    assert quiet.headers["x-accel-buffering"] == "no"
+    assert any(line.startswith(":") for line in quiet.iter_lines())
 
 
 def test_an_8_mb_file_goes_in_and_binary_output_comes_back_as_a_file(alice):

@@ -53,19 +53,24 @@ def on_a_terminal(args, folder, **variables):
         return read(user)
 
 
+def left_on_a_terminal(args, folder, **variables):
+    """Without the spinner that a slow machine may show first."""
+    return on_a_terminal(args, folder, **variables).rsplit("\x1b[2K", 1)[-1]
+
+
 @pytest.mark.parametrize("args", COLOURED.values(), ids=COLOURED)
 def test_colour_is_only_for_a_terminal_that_wants_it(folder, args):
-    coloured = on_a_terminal(args, folder)
+    coloured = left_on_a_terminal(args, folder)
     assert COLOUR.search(coloured)
-    assert on_a_terminal(args, folder, NO_COLOR="") == coloured
-    assert on_a_terminal(args, folder, NO_COLOR="1") == COLOUR.sub("", coloured)
+    assert left_on_a_terminal(args, folder, NO_COLOR="") == coloured
+    assert left_on_a_terminal(args, folder, NO_COLOR="1") == COLOUR.sub("", coloured)
     assert on_a_terminal(args, folder, TERM="dumb") == COLOUR.sub("", coloured)
     piped = lazaret(*args, cwd=folder, status=None)
     assert "\x1b" not in piped.stdout + piped.stderr
 
 
 def test_json_has_no_colour(folder):
-    assert "\x1b" not in on_a_terminal(["partner", "list", "--json"], folder)
+    assert "\x1b" not in left_on_a_terminal(["partner", "list", "--json"], folder)
 
 
 def test_long_work_has_a_spinner_only_on_a_terminal(folder):

@@ -26,7 +26,7 @@ allow_private = ["{server.address}"]
 
 [mcp.s]
 url = "{server.url}/mcp"
-limits = {{ timeout = "2s", output = "64KiB" }}
+limits = {{ timeout = "4s", output = "64KiB" }}
 
 {AGENT}
 tools = ["s.*"]

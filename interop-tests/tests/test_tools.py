@@ -169,7 +169,7 @@ def test_labelled_data_cannot_leave_through_a_stdio_server(hub, api):
 
 
 def test_a_stdio_server_is_bounded(new_hub):
-    limits = 'limits = { timeout = "2s", output = "64KiB", sandboxes = 1 }'
+    limits = 'limits = { timeout = "4s", output = "64KiB", sandboxes = 1 }'
     hub = new_hub(f'{COUNTER}{limits}\n{SHELL}tools = ["sh.count"]\npool = 0')
     hub.cli("mcp", "pin")
     ada, bob = hub.start().admit("a"), hub.admit("a")

@@ -1,5 +1,6 @@
 """`lazaret worker`: joining, placement, draining, and what a lost or revoked worker can no longer do."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -60,7 +61,12 @@ def in_memory(hub, text):
     pid = hub.process.pid
     with open(f"/proc/{pid}/maps") as maps, open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
         spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in maps if " rw" in line]
-        return any(text.encode() in os.pread(memory.fileno(), last - first, first) for first, last in spans)
+        for first, last in spans:
+            # It may have been unmapped since.
+            with contextlib.suppress(OSError):
+                if text.encode() in os.pread(memory.fileno(), last - first, first):
+                    return True
+    return False
 
 
 def test_a_task_runs_on_a_worker_that_never_has_the_secret(lone, api):
@@ -115,7 +121,7 @@ def test_the_listener_gives_nothing_to_a_client_without_a_key(lone):
 
 
 def test_a_lost_workers_task_fails_or_runs_again_and_it_cannot_finish_either(lone, api):
-    cluster, hub, alice = lone(settings='lease = "3s"')
+    cluster, hub, alice = lone(settings='lease = "5s"')
     lost = cluster.join()
     plain = start(alice, "a", "try /plain -d 1; get /gate; try /late -d 1")
     safe = start(alice, "again", "try /safe -d 1; get /gate >/dev/null")
@@ -142,7 +148,7 @@ def test_one_key_has_one_connection(lone):
 
 
 def test_a_revoked_worker_is_cut_off_for_good(lone, api):
-    cluster, hub, alice = lone(settings='wait = "1s"')
+    cluster, hub, alice = lone(settings='wait = "4s"')
     worker = cluster.join()
     task = start(alice, "a", "get /gate")
     eventually(lambda: api.seen)

@@ -33,7 +33,7 @@ def test_the_overview_charts_what_happens(new_hub, open_console, api):
     expect(console.card("This hub")).to_contain_text(hub.did)
 
     console.button("60 min").click()
-    assert console.page.url.endswith("minutes=60")
+    expect(console.page).to_have_url(re.compile("minutes=60$"))
     plot = tasks.get_by_role("slider")
     plot.press("Home")
     expect(plot).to_have_attribute("aria-valuetext", re.compile(r"\d\d:\d\d:00, Completed —, Failed —"))
@@ -362,7 +362,7 @@ def test_the_log_is_searched_from_the_address_and_paged(worked, open_console):
     main.get_by_label("Host").fill("127.0.0.1")
     main.get_by_label("Since").fill("2020-01-01T09:00")
     console.button("Search").click()
-    assert "since=2020-01-01T00%3A00%3A00.000Z" in console.page.url
+    expect(console.page).to_have_url(re.compile(r"since=2020-01-01T00%3A00%3A00\.000Z"))
     console.page.reload()
     expect(main.get_by_label("Since")).to_have_value("2020-01-01T09:00")
     expect(entries).to_have_count(1)
@@ -394,7 +394,7 @@ def test_a_change_of_a_policy_is_shown_beside_that_of_the_file(governed, open_co
     hub.write("rules.cedar", "// Nothing is forbidden.")
     hub.configure(hub.config + "# Only a comment.\n")
     hub.cli("reload", status=1)
-    shown = (ask(hub, "approval", "show", one["id"]) for one in pending(hub))
+    shown = (ask(hub, "approval", "show", one["id"]) for one in ask(hub, "approval", "list"))
     [held] = [one for one in shown if "Only a comment" in one["held"]["after"]["text"]]
     console.visit(f"approvals/{held['id']}")
     expect(console.main.get_by_role("deletion")).to_have_text(f"- {policy}")

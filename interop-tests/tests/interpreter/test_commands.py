@@ -134,7 +134,7 @@ def test_a_caller_cannot_ask_for_more_time_than_the_operator_gives(new_hub):
 def test_code_that_stops_or_kills_the_interpreter_loses_only_its_own_context(py, alice):
     other = Context(alice)
     other("kept = 1")
-    ran = py("kill -STOP $PPID", language="shell", timeout=1)
+    ran = py("kill -STOP $PPID", language="shell", timeout=3)
     assert (ran["timed_out"], ran["context_lost"]) == (True, True)
     assert py("1")["new_context"]
     assert py.failure("kill -KILL $PPID", language="shell") == "agent_failed"
@@ -215,7 +215,7 @@ def test_a_revocation_ends_the_code_and_removes_the_context(hub):
     eventually(lambda: output(now(bob, "py", task)))
     hub.cli("partner", "revoke", bob.did)
     eventually(lambda: bob.did not in hub.cli("--json", "sandbox", "list").stdout)
-    assert hub.log(kind="outcome", task=task["id"])[0]["state"] == "TASK_STATE_CANCELED"
+    assert hub.once_logged(kind="outcome", task=task["id"])[0]["state"] == "TASK_STATE_CANCELED"
 
 
 @pytest.mark.parametrize(

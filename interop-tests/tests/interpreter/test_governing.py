@@ -7,6 +7,7 @@ import pytest
 from harness.governed import ask, codes, ended, now, pending, run, start
 from harness.hub import TRIAL, eventually
 from harness.interpreter import Context, contents, interpreter, result
+from harness.keeper import Sandboxes
 from harness.partner import cause, output, state
 
 REACH = 'env.API = "API"\negress = ["* API/*"]'
@@ -58,7 +59,7 @@ def test_a_policy_sees_the_code_in_every_spelling_and_a_denied_command_never_run
     [entry] = hub.log(kind="egress", task=ran["id"])
     assert (entry["url"], entry["effect"], entry["verdict"]) == ("tool:py.run", "read", "allow")
     assert "ls" not in json.dumps(entry["content"])
-    assert hub.log(kind="action_ended", action=entry["hash"])
+    assert hub.once_logged(kind="action_ended", action=entry["hash"])
 
 
 def test_an_operator_sees_the_code_and_its_files_and_nothing_runs_or_leaves_meanwhile(governed):
@@ -124,7 +125,9 @@ def test_budgets_count_commands_their_cost_and_their_processor_time(governed):
     assert py.failure("while True: pass") == "budget_spent" and py.says("kept") == "1"
     task = alice.send("a", "from tools import py; py.run(code='while True: pass')")
     assert state(task) == "FAILED"
-    assert [one["failure"] for one in hub.log(kind="action_ended", task=task["id"])] == ["budget_spent"]
+    assert [one["failure"] for one in hub.once_logged(kind="action_ended", task=task["id"])] == [
+        "budget_spent"
+    ]
 
 
 def test_labels_stay_through_a_rollback_and_go_with_a_fork(governed):
@@ -226,7 +229,9 @@ def test_an_agents_contexts_neither_displace_its_callers_nor_lock_it_out(governe
 def test_what_a_command_leaves_running_is_charged_to_the_next(governed):
     hub, alice, _ = governed(interpreter('task_budget.cpu = "1s"'))
     py = Context(alice)
-    burn = "time.sleep(0.5)\n    while time.thread_time() < 1.5: pass\n    open('burnt', 'w')"
-    py(f"import threading, time\ndef burn():\n    {burn}\nthreading.Thread(target=burn).start()")
+    wait = "while not os.path.exists('go'): time.sleep(0.02)"
+    burn = f"{wait}\n    while time.thread_time() < 1.5: pass\n    open('burnt', 'w')"
+    py(f"import os, threading, time\ndef burn():\n    {burn}\nthreading.Thread(target=burn).start()")
+    Sandboxes(hub).sh(hub.log(kind="sandbox")[0]["sandbox"], "touch /tmp/go")
     eventually(lambda: "/tmp/burnt" in json.dumps(hub.log(kind="activity")))
     assert py.failure("1") == "budget_spent" and py.says("1") == "1"

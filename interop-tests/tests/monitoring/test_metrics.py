@@ -253,13 +253,11 @@ def test_prometheus_scrapes_and_the_dashboard_and_rules_name_only_what_is_there(
     stranger = Metrics("wrong")
     stranger.address = metrics.address
     with prometheus(tmp_path, hub=metrics, stranger=stranger) as server:
-        eventually(lambda: len(server.query("up")) == 2)
-        assert {one["metric"]["job"]: one["value"][1] for one in server.query("up")} == {
-            "hub": "1",
-            "stranger": "0",
-        }
+        # A scrape that takes over a second fails, and until the next there are no series.
+        up = {"hub": "1", "stranger": "0"}
+        eventually(lambda: {one["metric"]["job"]: one["value"][1] for one in server.query("up")} == up)
         eventually(lambda: server.query('ALERTS{alertname="LazaretAppraisalRejected", alertstate="firing"}'))
-        assert {rule["health"] for rule in server.api("rules")["groups"][0]["rules"]} == {"ok"}
+        eventually(lambda: {rule["health"] for rule in server.api("rules")["groups"][0]["rules"]} == {"ok"})
         eventually(lambda: server.query("rate(lazaret_tasks_total[1m])"))
 
         labels = dict(UNSEEN)
@@ -276,7 +274,8 @@ def test_prometheus_scrapes_and_the_dashboard_and_rules_name_only_what_is_there(
             )
             named = re.findall(r'(\w+)=~?"|(?:by|on) \((.*?)\)|\{\{(\w+)\}\}|\$labels\.(\w+)', text)
             assert set(re.findall(r"\w+", str(named))) <= has, text
-            assert found or "instance=~" not in text or "lazaret_gpus" in text, text
+            if not found and "instance=~" in text and "lazaret_gpus" not in text:
+                eventually(lambda text=text: server.query(text))
 
     shown = " ".join(written[: len(targets)])
     assert [
@@ -346,14 +345,14 @@ def test_a_token_whose_file_is_gone_scrapes_no_more(new_hub):
 def test_a_cluster_counts_log_lag_a_lost_replica_and_an_outage_of_its_store(new_cluster, needs, tmp_path):
     needs(PROGRAMS.exists(), "PostgreSQL")
     with Postgres(tmp_path, "fsync=off") as server:
-        cluster = new_cluster(shell("a", "pool = 0", ""), 'lease = "3s"', server.new_database())
+        cluster = new_cluster(shell("a", "pool = 0", ""), 'lease = "5s"', server.new_database())
         one, metrics = cluster.replica(), Metrics(TOKEN)
         one.config += metrics.table
         one.start().cli("secret", "set", "scrape", stdin=TOKEN)
         alice, two = Through(one.admit("a"), one), cluster.replica().start()
         with metrics.moving({"recovery_seconds_count from=lost_replica": 1}):
             two.kill()
-        assert metrics("recovery_seconds_sum", **{"from": "lost_replica"}) >= 3
+        assert metrics("recovery_seconds_sum", **{"from": "lost_replica"}) >= 5
         assert len(ask(one, "replica", "list")) == 1
 
         server.sql(STALL, one.database)

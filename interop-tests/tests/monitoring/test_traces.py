@@ -133,7 +133,10 @@ def test_a_trace_goes_from_the_caller_to_a_command_and_the_agent_that_it_calls(a
         ("lazaret.partner", alice.did),
         ("lazaret.state", "completed"),
     }
-    assert [one["parent"] for one in spans.all if one["name"] == "sandbox"].count(lead["id"]) == 1
+    assert (
+        eventually(lambda: [it["parent"] for it in spans.all if it["name"] == "sandbox"].count(lead["id"]))
+        == 1
+    )
 
 
 def test_a_server_in_a_sandbox_gets_a_header_and_a_prestarted_command_gets_nothing(alice, spans):
@@ -227,8 +230,7 @@ def test_spans_say_what_was_done_and_hold_no_payload_query_or_secret(alice, span
             one.get("http.response.status_code"),
             one["error"],
         )
-        for one in found
-        if one["name"] == "action"
+        for one in sorted((one for one in found if one["name"] == "action"), key=lambda one: one["error"])
     ] == [
         (task["id"], "POST", f"{api.url}/ok", 200, ""),
         (task["id"], "GET", f"{api.url}/no", None, "no_rule"),
@@ -266,8 +268,9 @@ def test_the_trace_id_decides_what_is_sampled_and_all_that_is_kept_is_sent_at_a_
             )
         traced(alice, kept)[0].send("a", "sleep 100", wait=False)
         hub.stop()
+        # The hub waits only so long for the receiver to have read them.
+        eventually(lambda: sum(one["name"] == "invoke_agent a" for one in direct.all) == 2)
         assert {one["trace"] for one in direct.all} == {kept}
-        assert sum(one["name"] == "invoke_agent a" for one in direct.all) == 2
 
 
 def test_the_receiver_gets_its_credential_and_a_batch_again_only_if_that_may_help(new_hub):

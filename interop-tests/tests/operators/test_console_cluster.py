@@ -8,9 +8,10 @@ import pytest
 
 from harness.cluster import Cluster, Through
 from harness.console import CSRF, Console, new_link, signed_in
-from harness.governed import Api, ask, pending, pointed_at, shell, start
+from harness.governed import Api, ask, now, pending, pointed_at, shell, start
+from harness.hub import eventually
 from harness.keeper import PROCESS, Sandboxes
-from harness.partner import refusal
+from harness.partner import output, refusal
 from harness.upstream import certificates
 
 pytestmark = pytest.mark.own_store
@@ -38,6 +39,7 @@ def test_a_console_follows_and_approves_another_replicas_task(cluster):
     [held], path = pending(here, task), f"/v1/tasks/{task['id']}"
     ann, vic = (signed_in(here, role, name=role, ca=cluster.ca) for role in ("approver", "viewer"))
     assert refusal(vic.ask("GET", f"{path}/events")) == (403, "role_forbids")
+    eventually(lambda: output(now(Through(cluster.alice, there), "a", task)))
     events = ann.events(f"{path}/events")
     assert "early" in json.dumps(next(events))
     assert [one["id"] for one in vic.get("/v1/tasks?live=true")] == [task["id"]]

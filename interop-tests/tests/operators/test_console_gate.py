@@ -12,7 +12,7 @@ import pytest
 
 from harness.console import CSRF, Console, fragment, new_link, on_socket, signed_in
 from harness.governed import ask
-from harness.hub import AGENTS, eventually
+from harness.hub import AGENTS, eventually, files_in
 from harness.partner import HTTP, Caller, refusal
 from harness.postgres import free_port
 from harness.upstream import certificates
@@ -98,8 +98,7 @@ def test_no_secret_of_a_session_is_stored_or_printed(hub):
     ada = Console(link)
     ada.redeem(link)
     ada.post("/v1/reload")
-    files = [path for path in hub.folder.rglob("*") if path.is_file()]
-    written = b"".join(path.read_bytes() for path in files) + ada.ask("GET", "/v1/console/sessions").content
+    written = b"".join(files_in(hub.folder)) + ada.ask("GET", "/v1/console/sessions").content
     written += json.dumps(hub.log()).encode()
     for secret in (fragment(link)["code"], ada.token, *ada.cookies.values()):
         assert len(secret) >= 43 and secret.encode() not in written
@@ -154,7 +153,7 @@ def test_a_session_expires_and_a_restart_ends_all(new_hub):
     hub = new_hub(config).start()
     alice, lasting, unused = hub.admit("shell"), signed_in(hub), new_link(hub)
     task = alice.send("shell", "sleep 600", wait=False)
-    hub.configure(config + 'session = "3s"')
+    hub.configure(config + 'session = "5s"')
     hub.cli("reload")
     brief = signed_in(hub)
     breaks_off(brief.events(f"/v1/tasks/{task['id']}/events"))

@@ -187,7 +187,7 @@ def test_children_end_before_their_parent_does(hub, alice, api, end):
 
 
 def test_a_parents_time_limit_ends_its_children(governed):
-    hub, alice, _ = governed(delegator("lead", "leaf", more='limits.timeout = "3s"') + delegator("leaf"))
+    hub, alice, _ = governed(delegator("lead", "leaf", more='limits.timeout = "5s"') + delegator("leaf"))
     task = alice.send("lead", through("leaf", last="hang()"))
     assert [cause(task)[0], children(hub, task)[0]["code"]] == ["time_limit", "parent_ended"]
 

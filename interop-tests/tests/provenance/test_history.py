@@ -123,21 +123,17 @@ def test_a_new_log_under_the_old_keys_is_not_taken_for_the_old(new_hub, hub):
 
 
 def test_an_export_of_one_period_proves_that_it_has_no_gap(new_hub):
-    def pause():
-        time.sleep(2.1)
-        moment = datetime.datetime.now(datetime.UTC).isoformat()
-        time.sleep(2.1)
-        return moment
+    def now():
+        return datetime.datetime.now(datetime.UTC).isoformat()
 
     hub = new_hub().start()
     alice, kept = hub.admit("echo"), hub.write("kept", hub.cli("log", "checkpoint").stdout)
-    before, since, task, until, after = (
-        alice.send("echo"),
-        pause(),
-        alice.send("echo"),
-        pause(),
-        alice.send("echo"),
-    )
+    before = alice.send("echo")
+    # An export takes in two seconds more at each end.
+    time.sleep(2.1)
+    since, task, until = now(), alice.send("echo"), now()
+    time.sleep(2.1)
+    after = alice.send("echo")
     period = ("log", "export", "--since", since, "--until", until)
     bundle = hub.cli(*period).stdout
     counts = [sum(one["id"] in line for line in bundle.splitlines()) for one in (before, task, after)]
