@@ -59,3 +59,38 @@ fn what_is_handed_down_is_within_all_above_it_and_any_widening_is_named() {
         }
     }
 }
+
+/// Terms with so few values that any two are often in order.
+fn small(random: &mut SmallRng) -> Terms {
+    let limit = |random: &mut SmallRng| random.random_bool(0.6).then(|| random.random_range(0..2));
+    Terms {
+        depth: random.random_range(0..2),
+        budget: ["a", "b"].iter().filter_map(|it| Some((it.to_string(), limit(random)?))).collect(),
+        deadline_ms: limit(random),
+        labels: ["a", "b"].into_iter().filter(|_| random.random()).map(String::from).collect(),
+        ..first(random)
+    }
+}
+
+/// For each thing that a task might do, whether the terms let it.
+fn permitted(terms: &Terms) -> Vec<bool> {
+    let limits = [terms.budget.get("a"), terms.budget.get("b"), terms.deadline_ms.as_ref()];
+    let spending = (0..3).flat_map(|used| limits.map(|most| most.is_none_or(|most| used <= *most)));
+    let unlabelled = ["a", "b"].map(|label| !terms.labels.contains(label));
+    spending.chain(unlabelled).chain([terms.depth > 0]).collect()
+}
+
+#[test]
+fn any_terms_go_beyond_others_exactly_when_they_permit_something_more() {
+    let mut random = SmallRng::seed_from_u64(11);
+    let mut outcomes = [0; 2];
+    for _ in 0..5000 {
+        let (mut own, mut above) = (small(&mut random), small(&mut random));
+        above.scope.extend(own.scope.iter().cloned().chain(["a".into()]));
+        own.path.push(Terms::place("hub", "a"));
+        let more = permitted(&own).iter().zip(&permitted(&above)).any(|(own, above)| own > above);
+        assert_eq!(own.beyond(&above, ("hub", "a")).is_some(), more, "{own:?} under {above:?}");
+        outcomes[usize::from(more)] += 1;
+    }
+    assert!(outcomes.iter().all(|count| *count > 300), "too one-sided: {outcomes:?}");
+}

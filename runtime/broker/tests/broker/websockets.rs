@@ -3,6 +3,8 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use lazaret_broker::{Form, Via};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::net::TcpStream;
 
@@ -85,6 +87,45 @@ async fn a_secret_is_scrubbed_across_frames_and_in_control_frames() {
     server.write_all(&frames.concat()).await.unwrap();
     for (first, payload) in [(0x81, "whole"), (0x01, "key "), (0x89, &stars()), (0x80, &stars())] {
         assert_eq!(read_frame(&mut agent).await, (first, payload.into()));
+    }
+}
+
+#[tokio::test]
+async fn however_messages_are_cut_into_frames_they_lose_each_secret_and_nothing_else() {
+    let Ends { mut agent, mut server, .. } = open(ACCEPT).await;
+    let mut random = SmallRng::seed_from_u64(13);
+    let escaped: String = SECRET.bytes().map(|byte| format!("%{byte:02x}")).collect();
+    let harmless =
+        [" ", "\n", "%", "\\", &"z".repeat(99), SECRET.split_at(9).0, SECRET.split_at(10).1];
+    let (mut sent, mut expected) = (Vec::new(), Vec::new());
+    for _ in 0..200 {
+        let (mut message, mut scrubbed) = (String::new(), String::new());
+        for _ in 0..random.random_range(0..9) {
+            let choice = random.random_range(0..harmless.len() + 2);
+            let piece = *harmless.get(choice).unwrap_or(&[SECRET, &escaped][choice % 2]);
+            message += piece;
+            scrubbed +=
+                &if choice < harmless.len() { piece.into() } else { "*".repeat(piece.len()) };
+        }
+        let (mut left, mut opcode) = (message.as_str(), 0x01);
+        while !left.is_empty() {
+            let (start, end) = left.split_at(random.random_range(0..=left.len().min(40)));
+            sent.extend(frame(opcode, start));
+            sent.extend(frame(0x89, "").repeat(random.random_bool(0.2).into()));
+            (left, opcode) = (end, 0);
+        }
+        sent.extend(frame(0x80 | opcode, ""));
+        expected.push(scrubbed);
+    }
+    let _server = tokio::spawn(async move { server.write_all(&sent).await.map(|()| server) });
+    for scrubbed in expected {
+        let (mut first, mut message) = (0, String::new());
+        while first & 0x88 != 0x80 {
+            let payload;
+            (first, payload) = read_frame(&mut agent).await;
+            message += &payload;
+        }
+        assert_eq!(message, scrubbed);
     }
 }
 
