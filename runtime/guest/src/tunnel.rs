@@ -105,7 +105,7 @@ async fn drain(from: &TcpStream, mut to: impl AsyncWrite + Unpin, watch: Option<
         let read = from.async_io(Interest::READABLE, || Ok(rustix::io::read(from, &mut buffer)?));
         let read = read.await;
         if let Some(watch) = watch {
-            watch.before_answer().await;
+            watch.before_one_of_many_answers().await;
         }
         let Some(bytes @ [_, ..]) = read.ok().and_then(|length| buffer.get(..length)) else {
             break;

@@ -39,14 +39,17 @@ pub(crate) struct Watch {
     state: Mutex<State>,
     /// The channel that reports go out on.
     pub(crate) opener: watch::Sender<Option<Opener>>,
-    /// Held until the host has answered, so that nothing overtakes a report that is on its way.
-    sending: tokio::sync::Mutex<()>,
+    /// Held until the host has answered, so that nothing overtakes a report that is on its way. It has
+    /// the number of the last look of which the host has heard all.
+    sending: tokio::sync::Mutex<u64>,
     started: Notify,
     piped: AtomicBool,
 }
 
 struct State {
     unreported: Activity,
+    /// How many looks have been taken for a report.
+    looks: u64,
     files: Files,
     forks: Forks,
     /// Where the kernel lets nothing be traced.
@@ -66,6 +69,7 @@ impl Watch {
     pub(crate) fn new(setup: &Setup, has_own_kernel: bool) -> Self {
         let state = State {
             unreported: Activity::default(),
+            looks: 0,
             files: Files::new(setup.writable_root, has_own_kernel),
             forks: Forks::new(setup.forks),
             sampler: None,
@@ -173,16 +177,26 @@ impl Watch {
 
     /// Returns once the host has all that there is to tell, or has turned it down.
     pub(crate) async fn report(&self) {
-        let _sending = self.sending.lock().await;
+        self.report_unless_after(u64::MAX).await;
+    }
+
+    /// A look that is later than `earlier`, and has been reported, leaves nothing to do.
+    async fn report_unless_after(&self, earlier: u64) {
+        let mut reported = self.sending.lock().await;
+        if *reported > earlier {
+            return;
+        }
         self.sample();
-        let activity = {
+        let (look, activity) = {
             let state = &mut *self.state();
+            state.looks += 1;
             state.files.look(&mut state.unreported);
             if state.unreported.is_empty() {
+                *reported = state.looks;
                 return;
             }
             let (sampled, blind) = (state.sampler.is_some(), state.files.is_blind());
-            Activity { sampled, blind, ..std::mem::take(&mut state.unreported) }
+            (state.looks, Activity { sampled, blind, ..std::mem::take(&mut state.unreported) })
         };
         let mut unsent = Unsent(self, Some(activity));
         let Some(opener) = self.opener.borrow().clone() else { return };
@@ -190,14 +204,26 @@ impl Watch {
             && frame::write(&mut stream, activity).await.is_ok()
             && frame::read::<()>(&mut stream).await.is_ok()
         {
-            unsent.1 = None;
+            (unsent.1, *reported) = (None, look);
         }
     }
 
     /// Must come before an answer goes to the host. An agent that has been killed gives none, not
     /// even a closed connection: the host is to hear the reason instead.
     pub(crate) async fn before_answer(&self) {
-        self.report().await;
+        self.answer_after(u64::MAX).await;
+    }
+
+    /// The same for one of a server's answers, which has been read. Those that are ready together
+    /// share one look.
+    pub(crate) async fn before_one_of_many_answers(&self) {
+        let earlier = self.state().looks;
+        tokio::task::yield_now().await;
+        self.answer_after(earlier).await;
+    }
+
+    async fn answer_after(&self, earlier: u64) {
+        self.report_unless_after(earlier).await;
         if self.verdict().is_some() {
             std::future::pending().await
         }
