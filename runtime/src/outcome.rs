@@ -80,7 +80,11 @@ fn could_name_a_call(name: &str) -> bool {
 
 /// A guest's words, made safe for a terminal and a log.
 pub(crate) fn printable(text: &str) -> String {
-    text.chars().take(300).map(|c| if c.is_control() { '?' } else { c }).collect()
+    printable_within(300, text)
+}
+
+pub(crate) fn printable_within(most: usize, text: &str) -> String {
+    text.chars().take(most).map(|c| if c.is_control() { '?' } else { c }).collect()
 }
 
 impl fmt::Display for Outcome {

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Line;
-use crate::outcome::printable;
+use crate::outcome::printable_within;
 use crate::{ByteStream, Enforcement, Error, Limits, Mode, Tier, Usage};
 
 pub(super) type Stream = Box<dyn ByteStream>;
@@ -119,7 +119,7 @@ impl From<Error> for Fault {
 
 /// A worker's words, made fit for a log.
 pub(super) fn tamed(words: &str) -> String {
-    printable(&words.chars().take(LONGEST_WORDS).collect::<String>())
+    printable_within(LONGEST_WORDS, words)
 }
 
 pub(super) fn lost(line: &dyn Line) -> Error {

@@ -11,7 +11,7 @@ use tokio::io::AsyncWriteExt;
 
 use crate::error::Context;
 use crate::microvm::{explain, greeting};
-use crate::outcome::printable;
+use crate::outcome::printable_within;
 use crate::{Attested, ByteStream, Claim, Error, Examiner, Reference, Spec};
 
 /// What every VM of one agent is held to.
@@ -59,10 +59,7 @@ impl Guard {
         let (Challenge { hub, nonce, sandbox, hub_key, .. }, answer) =
             ask.await.trying_to("challenge the machine")?;
         let proof = answer.map_err(|said| {
-            Error::Unattested(format!(
-                "it says that {}",
-                printable(&said.chars().take(1024).collect::<String>())
-            ))
+            Error::Unattested(format!("it says that {}", printable_within(1024, &said)))
         })?;
         let Self { reference, simulated, gpus, .. } = *self;
         let (evidence, theirs) = (proof.evidence, proof.key);
