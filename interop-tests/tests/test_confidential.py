@@ -250,3 +250,4 @@ def test_a_layer_that_another_tier_has_made_is_never_measured(new_hub, tmp_path,
     hub.start()
     made = [entry["sandbox"] for entry in hub.log(kind="setup", state="finished")]
     assert [hub.log(kind="sandbox", sandbox=name)[0]["tier"] for name in made] == ["process", "confidential"]
+    assert [entry.get("simulated", False) for entry in hub.log(kind="setup")] == [False, False, True, True]

@@ -56,6 +56,10 @@ impl Journal {
         journal
     }
 
+    pub(crate) fn is_simulated(&self) -> bool {
+        self.of.simulated
+    }
+
     pub(crate) fn observe(self: &Arc<Self>, activity: Activity) {
         let mut pages = lock(&self.pages);
         pages.unlogged.merge(activity);

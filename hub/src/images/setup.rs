@@ -77,10 +77,10 @@ impl SetupRun<'_> {
             layer: made.and_then(Image::added_layer).map(|digest| digest.to_string()),
             root: made.map(|image| image.digest().to_string()),
         };
-        let started = event("started", None).entry()?;
+        let simulated = sandbox.facts().attested.as_ref().is_some_and(|vm| vm.claim.simulated);
+        let started = event("started", None).entry_for(None, None, simulated)?;
         let (parent, store) = (started.hash(), &self.hub.store);
         store.log(started).await?;
-        let simulated = sandbox.facts().attested.as_ref().is_some_and(|vm| vm.claim.simulated);
         store.log(bound_to(sandbox.facts()).entry_for(None, Some(parent), simulated)?).await?;
 
         let of = Source {
@@ -93,7 +93,7 @@ impl SetupRun<'_> {
         let made = self.run(sandbox, parent, &journal, &draft, copy).await;
         journal.flush().await?;
         let ended = event(if made.is_ok() { "finished" } else { "failed" }, made.as_ref().ok());
-        store.log(ended.entry_for(None, Some(parent), false)?).await?;
+        store.log(ended.entry_for(None, Some(parent), simulated)?).await?;
         let image = made?;
         draft.keep(&image).await?;
         Ok(image)
@@ -115,6 +115,7 @@ impl SetupRun<'_> {
         let way_out = Arc::new(WayOut {
             sandbox: sandbox.facts().id.clone(),
             parent,
+            simulated: journal.is_simulated(),
             broker: self.broker.clone(),
             secrets: self.hub.secrets.under(self.config)?,
             denials: Mutex::default(),

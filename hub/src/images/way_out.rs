@@ -18,6 +18,7 @@ const DENIALS_SHOWN: usize = 5;
 pub(super) struct WayOut {
     pub(super) sandbox: String,
     pub(super) parent: Hash,
+    pub(super) simulated: bool,
     pub(super) broker: Broker,
     pub(super) secrets: Secrets,
     pub(super) denials: Mutex<Denials>,
@@ -83,7 +84,7 @@ impl lazaret_broker::Hub for WayOut {
         }
         let attempt = &decision.into();
         let event = Event::Egress { sandbox: Some(&self.sandbox), tasks: Vec::new(), attempt };
-        let entry = event.entry_for(None, Some(self.parent), false)?;
+        let entry = event.entry_for(None, Some(self.parent), self.simulated)?;
         Ok(self.secrets.store.log(entry).await?)
     }
 
