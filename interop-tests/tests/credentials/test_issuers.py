@@ -308,6 +308,10 @@ def test_a_list_that_was_changed_or_has_lost_its_register_is_not_signed(hub, acm
     assert "did not sign" in refused(acme.key_file)
     acme.list_file.with_name(f".{acme.list_file.name}.issued").unlink()
     assert "keep it with the list" in refused(acme.key_file)
+    # A refused attempt at a new list leaves no empty register, which would hide what was issued.
+    anew = ("status-list", "new", acme.list_file, "--url", "https://example.com/l", "--key", acme.key_file)
+    assert "already exists" in hub.cli(*anew, status=2).stderr
+    assert not acme.list_file.with_name(f".{acme.list_file.name}.issued").exists()
 
 
 def test_a_did_that_is_partner_and_issuer_is_two_callers(hub, acme):

@@ -235,7 +235,9 @@ impl StatusListCommand {
                     kind => Refusal::file(&register, kind),
                 })?;
                 let public = std::os::unix::fs::PermissionsExt::from_mode(0o644);
-                let created = create_private(&file, written(&signed).as_bytes());
+                // An empty register would pass for that of the list which is there.
+                let created = create_private(&file, written(&signed).as_bytes())
+                    .inspect_err(|_| drop(std::fs::remove_file(&register)));
                 created.and_then(|()| std::fs::set_permissions(&file, public)).map_err(
                     |error| match error.kind() {
                         std::io::ErrorKind::AlreadyExists => Refusal::file(
