@@ -1,5 +1,6 @@
 //! Keeps the log's index in step with its checkpoints, and makes proofs from that.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use tokio::sync::{Mutex, OnceCell, Semaphore};
 use super::Sequencer;
 use super::query::{Owners, term};
 use super::sequencer::damaged;
+use super::skim::skim;
 use crate::refusal::{Kind, Refusal, Result};
 use crate::state::Keys;
 use crate::store::{Index, Indexed, Store};
@@ -166,12 +168,16 @@ impl Catalog {
         if leaves.len() as u64 != places.end - places.start {
             return Err(damaged());
         }
+        let mut terms = HashMap::<String, Vec<u64>>::new();
         for run in leaves.chunks(RUN) {
             let (mut start, mut earliest, mut latest) = (u64::MAX, i64::MAX, i64::MIN);
             for leaf in run {
                 tile::push(&mut batch.tiles, leaf.index, &Entry::leaf(&leaf.hash));
-                let row = self.row(leaf, owners).await?;
-                batch.terms.extend(row.terms().iter().map(|one| (term(one), leaf.index)));
+                let row = self.row(leaf.index, skim(leaf), owners).await?;
+                row.each_term(|term| match terms.get_mut(term) {
+                    Some(places) => places.push(leaf.index),
+                    None => drop(terms.insert(term.into(), vec![leaf.index])),
+                });
                 let time = row.record.time().unwrap_or_else(Utc::now).timestamp_micros();
                 (start, earliest, latest) =
                     (start.min(leaf.index), earliest.min(time), latest.max(time));
@@ -179,6 +185,7 @@ impl Catalog {
             batch.runs.push((start, earliest, latest));
             tokio::task::yield_now().await;
         }
+        batch.terms = terms.into_iter().map(|(text, places)| (term(&text), places)).collect();
         index.add(batch).await.inspect(|()| owners.trim())
     }
 

@@ -10,6 +10,7 @@ mod lifecycle;
 mod query;
 mod receipts;
 mod sequencer;
+mod skim;
 mod trail;
 mod tree;
 pub(crate) mod witness;

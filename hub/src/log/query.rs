@@ -14,7 +14,7 @@ use crate::refusal::Result;
 use crate::store::Leaf;
 
 pub(super) const PAGE: u32 = 1000;
-const MOST_OWNERS: usize = 8192;
+const MOST_OWNERS: usize = 2048;
 
 /// What an entry must have all of.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -202,10 +202,15 @@ impl Row {
             && self.record.text("code") != Some("replayed")
     }
 
-    pub(super) fn terms(&self) -> Vec<String> {
-        let mut terms = Vec::with_capacity(8);
+    /// It may read no member that [`super::skim`] passes over.
+    pub(super) fn each_term(&self, mut take: impl FnMut(&str)) {
+        let mut term = String::with_capacity(128);
         let mut add = |name: &str, values: &mut dyn Iterator<Item = &str>| {
-            terms.extend(values.map(|value| [name, " ", value].concat()));
+            for value in values {
+                term.clear();
+                term.extend([name, " ", value]);
+                take(&term);
+            }
         };
         let kind = self.record.kind();
         add("kind", &mut [kind].into_iter());
@@ -220,13 +225,11 @@ impl Row {
         // These are the only entries that belong to no task, and that a task's entry names.
         let hash = kind.ends_with("appraisal").then(|| self.record.hash.to_string());
         add("hash", &mut hash.as_deref().into_iter());
-        terms
     }
 }
 
 impl Catalog {
-    pub(super) async fn row(&self, leaf: &Leaf, owners: &mut Owners) -> Result<Row> {
-        let record = leaf.record();
+    pub(super) async fn row(&self, index: u64, record: Record, owners: &mut Owners) -> Result<Row> {
         let [mut partner, mut agent] = owner(&record);
         if let Some(task) = record.text("task") {
             if !owners.0.contains_key(task) {
@@ -241,7 +244,7 @@ impl Catalog {
             }
             [partner, agent] = owners.0.get(task).cloned().unwrap_or_default();
         }
-        Ok(Row { index: leaf.index, record, partner, agent })
+        Ok(Row { index, record, partner, agent })
     }
 
     pub(super) async fn first_with(&self, text: &str) -> Result<Option<Leaf>> {
@@ -289,9 +292,10 @@ impl Catalog {
         };
         let (mut found, mut owners) = (Vec::new(), Owners::default());
         for leaf in self.store.leaves(places).await? {
-            let row = self.row(&leaf, &mut owners).await?;
-            let (own, time) = (row.terms(), row.record.time().unwrap_or_default());
-            if terms.iter().all(|it| own.contains(it)) && times.contains(&time.timestamp_micros()) {
+            let row = self.row(leaf.index, leaf.record(), &mut owners).await?;
+            let (mut missing, time) = (terms.clone(), row.record.time().unwrap_or_default());
+            row.each_term(|own| missing.retain(|it| it != own));
+            if missing.is_empty() && times.contains(&time.timestamp_micros()) {
                 found.push((row, leaf));
             }
         }

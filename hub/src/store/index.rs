@@ -13,12 +13,14 @@ use super::sql::{self, Location, Pool, query};
 use crate::refusal::{Refusal, Result};
 
 /// Raise it whenever the tables or an entry's terms change.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
+/// The places that one row of `terms` covers, a bit for each.
+const BLOCK: u64 = 63;
 const SCHEMA: &str = "
     CREATE TABLE state (size INTEGER NOT NULL, checkpoint TEXT) STRICT;
     INSERT INTO state VALUES (0, NULL);
     CREATE TABLE tiles (level INTEGER, number INTEGER, hashes BLOB, PRIMARY KEY (level, number)) STRICT;
-    CREATE TABLE terms (term INTEGER, position INTEGER, PRIMARY KEY (term, position))
+    CREATE TABLE terms (term INTEGER, block INTEGER, places INTEGER, PRIMARY KEY (term, block))
         STRICT, WITHOUT ROWID;
     -- Times are not quite in order, but these two are: the latest up to the end of a run of entries,
     -- and the earliest from its start.
@@ -35,7 +37,8 @@ pub(crate) struct Indexed {
     /// That of the log with them.
     pub(crate) size: u64,
     pub(crate) tiles: Tiles,
-    pub(crate) terms: Vec<(i64, u64)>,
+    /// Each with its places, in order.
+    pub(crate) terms: Vec<(i64, Vec<u64>)>,
     /// Where each run starts, and its first and last microsecond.
     pub(crate) runs: Vec<(u64, i64, i64)>,
 }
@@ -107,8 +110,13 @@ impl Index {
                     db.run(query(add, (start, latest, earliest))).await?;
                 }
                 terms.sort_unstable();
-                for term in terms {
-                    db.run(query("INSERT OR IGNORE INTO terms VALUES (?, ?)", term)).await?;
+                for (term, places) in terms {
+                    for block in places.chunk_by(|one, next| one / BLOCK == next / BLOCK) {
+                        let bits = block.iter().fold(0_i64, |bits, place| bits | 1 << (place % BLOCK));
+                        let add = "INSERT INTO terms VALUES (?1, ?2, ?3)
+                                   ON CONFLICT DO UPDATE SET places = places | ?3";
+                        db.run(query(add, (term, block.first().map(|place| place / BLOCK), bits))).await?;
+                    }
                 }
                 db.script("COMMIT").await.map(drop)
             })
@@ -156,18 +164,26 @@ impl Index {
                 false => within.take(most as usize).collect(),
             });
         };
-        let mut find = query(
-            "SELECT position FROM terms AS found WHERE term = ? AND position >= ? AND position < ?",
-            (*first, within.start, within.end),
-        );
+        let mut find = query("SELECT block, bits FROM (SELECT block, places", ());
         for term in others {
-            let also =
-                " AND EXISTS (SELECT 1 FROM terms WHERE position = found.position AND term = ?)";
-            find.push(also, (*term,));
+            find.push(
+                " & (SELECT places FROM terms WHERE block = found.block AND term = ?)",
+                (*term,),
+            );
         }
-        find.push(if backwards { " ORDER BY position DESC" } else { " ORDER BY position" }, ());
-        find.push(" LIMIT ?", (most,));
-        Ok(self.0.all(find).await?)
+        find.push(
+            " AS bits FROM terms AS found WHERE term = ? AND block BETWEEN ? AND ?) WHERE bits > 0",
+            (*first, within.start / BLOCK, within.end / BLOCK),
+        );
+        find.push(if backwards { " ORDER BY block DESC" } else { " ORDER BY block" }, ());
+        // The block at which it starts may have none of them.
+        find.push(" LIMIT ?", (u64::from(most) + 1,));
+        let places = |(block, bits): (u64, u64)| {
+            let all = (0..BLOCK).map(move |at| if backwards { BLOCK - 1 - at } else { at });
+            all.filter(move |at| bits >> at & 1 == 1).map(move |at| block * BLOCK + at)
+        };
+        let found = self.0.all(find).await?.into_iter().flat_map(places);
+        Ok(found.filter(|place| within.contains(place)).take(most as usize).collect())
     }
 
     /// Places outside which no entry is from these microseconds. The edges may hold others too.
@@ -181,5 +197,40 @@ impl Index {
             self.0.first(find).await?.unwrap_or_default();
         let end = end.unwrap_or(size).min(size);
         Ok(start.unwrap_or(size).min(end)..end)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::SmallRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn it_finds_what_a_look_at_every_place_finds() {
+        let (folder, mut random) = (tempfile::tempdir().unwrap(), SmallRng::seed_from_u64(1));
+        let index = Index::open(&folder.path().join("index")).await.unwrap();
+        let has = [0.02, 0.3, 0.9]
+            .map(|odds| Vec::from_iter((0..900).filter(|_| random.random_bool(odds))));
+        for batch in [0..1, 1..100, 100..126, 126..900] {
+            let within =
+                |all: &Vec<u64>| all.iter().copied().filter(|at| batch.contains(at)).collect();
+            let terms = (0..).zip(has.iter().map(within)).collect();
+            index.add(Indexed { terms, ..Indexed::default() }).await.unwrap();
+        }
+        for _ in 0..500 {
+            let terms = Vec::from_iter((0..3).filter(|_| random.random()));
+            let (start, most, backwards) =
+                (random.random_range(0..900), random.random_range(1..9), random.random());
+            let within = start..random.random_range(start..=900);
+            let fits = |at: &u64| terms.iter().all(|term| has[*term as usize].contains(at));
+            let mut expected = Vec::from_iter(within.clone().filter(fits));
+            if backwards {
+                expected.reverse();
+            }
+            expected.truncate(most as usize);
+            assert_eq!(index.find(&terms, within, most, backwards).await.unwrap(), expected);
+        }
     }
 }
