@@ -29,6 +29,7 @@ pub(super) enum Means {
     Certificate(Option<Confirmation>),
 }
 
+#[derive(Clone)]
 pub(super) struct HeldToken {
     pub(super) bound_to: Option<Confirmation>,
     pub(super) expires: DateTime<Utc>,

@@ -64,6 +64,7 @@ pub(crate) struct Admission {
     store: Store,
     in_force: RwLock<InForce>,
     chains: chains::Chains,
+    tokens: tokens::Tokens,
     published: status::Published,
     refusals: refusals::Budget,
     rates: rates::Rates,
@@ -113,6 +114,7 @@ impl Admission {
                 resolver: None,
             }),
             chains: chains::Chains::default(),
+            tokens: tokens::Tokens::default(),
             published: status::Published::default(),
             refusals: refusals::Budget::new(),
             rates: rates::Rates::default(),
@@ -220,23 +222,22 @@ impl Admission {
     }
 
     /// A first look at a request's head alone, so that a stranger cannot make the hub hold a large
-    /// body unless the way is `open` to all. Passing it admits nobody.
+    /// body unless the way is `open` to all. Passing it admits nobody. Returns the partner, if any.
     pub(crate) async fn screen(
         &self,
         site: &Site,
         agent: Option<&Agent>,
         open: bool,
         head: Inbound<'_>,
-    ) -> Result<()> {
+    ) -> Result<Option<String>> {
         self.recording(agent, async |_| match self.claim(site, head).await? {
-            None if open => Ok(()),
+            None if open => Ok(None),
             None => Err(credential_required()),
             Some(claim) => {
                 self.shown(&claim, head, request_signature::verify_head).await?;
-                self.standing(&claim.grant.basis)?;
-                self.check_status(&claim.grant.basis, crate::resolver::Freshness::Usual)
-                    .await
-                    .map(drop)
+                let partner = self.standing(&claim.grant.basis)?.partner;
+                self.check_status(&claim.grant.basis, crate::resolver::Freshness::Usual).await?;
+                Ok(Some(partner))
             }
         })
         .await

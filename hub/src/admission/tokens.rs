@@ -1,11 +1,13 @@
 //! The hub's access tokens. One holds no right of its own: it names what it rests on, and that is
 //! checked again on each use.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use chrono::{DateTime, SubsecRound, Utc};
 use lazaret_identity::vouch::Purpose;
 use lazaret_identity::{Did, Error, jws};
+use lazaret_provenance::Hash;
 use serde::{Deserialize, Serialize};
 
 use super::basis::{Basis, Grant};
@@ -20,6 +22,10 @@ use crate::refusal::{Kind, Refusal, Result};
 use crate::store::Blob;
 
 const TYP: &str = "at+jwt";
+/// Of tokens' text, which is about what their claims take.
+const REMEMBERED_BYTES: usize = 2 << 20;
+/// So that those which are no longer used do not fill that room.
+const REMEMBERED_FOR: std::time::Duration = std::time::Duration::from_mins(1);
 
 #[derive(Serialize, Deserialize)]
 struct Claims {
@@ -36,6 +42,45 @@ struct Claims {
     basis: Basis,
     /// When streams that it opened must end.
     basis_expires: DateTime<Utc>,
+}
+
+/// The hub's own tokens whose signatures were good, by their hash.
+#[derive(Default)]
+pub(super) struct Tokens(Mutex<Remembered>);
+
+#[derive(Default)]
+struct Remembered {
+    /// The keys that counted then. All are forgotten when those change.
+    signers: Vec<Did>,
+    good: HashMap<Hash, (Arc<Grant>, HeldToken)>,
+    bytes: usize,
+    since: Option<std::time::Instant>,
+}
+
+impl std::fmt::Debug for Tokens {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Tokens").finish_non_exhaustive()
+    }
+}
+
+impl Tokens {
+    fn find(&self, token: &str, signers: &[Did]) -> Option<(Arc<Grant>, HeldToken)> {
+        let digest = Hash::of(&[token.as_bytes()]);
+        let known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let found = known.good.get(&digest).filter(|_| known.signers == signers);
+        found.filter(|(_, held)| Utc::now() < held.expires).cloned()
+    }
+
+    fn remember(&self, token: &str, signers: Vec<Did>, good: (Arc<Grant>, HeldToken)) {
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_old = known.since.is_none_or(|since| since.elapsed() > REMEMBERED_FOR);
+        if is_old || known.signers != signers || known.bytes > REMEMBERED_BYTES {
+            let since = Some(std::time::Instant::now());
+            *known = Remembered { signers, since, ..Remembered::default() };
+        }
+        known.bytes += token.len();
+        known.good.insert(Hash::of(&[token.as_bytes()]), good);
+    }
 }
 
 /// How a new token is narrower than its buyer's rights.
@@ -63,6 +108,10 @@ impl Admission {
         site: &Site,
         token: &str,
     ) -> Result<(Arc<Grant>, HeldToken)> {
+        let signers = self.keys.token_signers(Purpose::Tokens);
+        if let Some(known) = self.tokens.find(token, &signers) {
+            return Ok(known);
+        }
         if let Some(vouched) = site.providers.check_token(token, &self.keys.did).await? {
             let held = HeldToken {
                 bound_to: vouched.bound_to.clone(),
@@ -71,7 +120,6 @@ impl Admission {
             };
             return Ok((self.vouched(vouched)?, held));
         }
-        let signers: &[Did] = &self.keys.token_signers(Purpose::Tokens);
         let refused = |error: Error| {
             let advice = match error {
                 Error::Token(_) if !site.config.providers.is_empty() => {
@@ -82,7 +130,7 @@ impl Admission {
             Kind::Unauthenticated.refuse(error.code(), format!("{error}; {advice}"))
         };
         let claims: Claims =
-            jws::verify_jwt(token, TYP, signers, &self.keys.did, Utc::now()).map_err(refused)?;
+            jws::verify_jwt(token, TYP, &signers, &self.keys.did, Utc::now()).map_err(refused)?;
         if self.is_void(claims.iat) {
             let message = "the hub has been restored since it issued this token; `lazaret token` prints a new one";
             return Err(Kind::Unauthenticated.refuse("invalid_token", message));
@@ -90,7 +138,9 @@ impl Admission {
         let agents = Some(claims.scope.split(' ').map(String::from).collect());
         let expires = DateTime::from_timestamp(claims.exp, 0).unwrap_or_default();
         let grant = Grant::new(claims.basis, agents, claims.basis_expires);
-        Ok((grant, HeldToken { bound_to: claims.cnf, expires, as_dpop: None }))
+        let good = (grant, HeldToken { bound_to: claims.cnf, expires, as_dpop: None });
+        self.tokens.remember(token, signers, good.clone());
+        Ok(good)
     }
 
     /// A token for a caller that signed its request, where one would serve it for this agent.
