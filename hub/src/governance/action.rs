@@ -61,7 +61,9 @@ impl Scene {
     ) -> Result<Response<Body>, Denied> {
         // What an MCP server or an interpreter does for it is behind the replies that it gets.
         let take = match self.first.tape.as_ref().filter(|_| self.by == self.first.scope.agent) {
-            Some(Tape::Playing(player)) => return player.answer(&self.first, &request).await,
+            Some(Tape::Playing(player)) => {
+                return Box::pin(player.answer(&self.first, &request)).await;
+            }
             Some(Tape::Recording(recorder)) => Some(recorder.begin(&self.first, &request)),
             None => None,
         };
@@ -77,7 +79,7 @@ impl Scene {
         self.working.iter().for_each(|task| task.has_acted.store(true, Ordering::Relaxed));
         let (plan, approval) = match self.occupants.unless_abandoned(self.decide(&request)).await? {
             Decided::Perform(plan, approval) => (*plan, approval),
-            Decided::Repeat(row) => return self.repeat(&request, row).await,
+            Decided::Repeat(row) => return Box::pin(self.repeat(&request, row)).await,
         };
         let reads_reply = plan.call.is_some() || plan.found.undo.is_some() || self.inspects(&plan);
         let amended = plan.call.as_ref().and_then(|call| call.amended.clone());
@@ -92,11 +94,13 @@ impl Scene {
         let (mut row, mut write) = (None, None);
         if plan.is_write(&request) {
             let (reserved, effect) = self.reserve(&request, &plan)?;
-            let Some(effect) = effect else { return self.repeat(&request, reserved).await };
+            let Some(effect) = effect else {
+                return Box::pin(self.repeat(&request, reserved)).await;
+            };
             write = Some((Pending::new(self.first.clone(), reserved.clone()), effect));
             row = Some(reserved);
         }
-        let performing = self.perform(request, plan, approval, write, launch);
+        let performing = Box::pin(self.perform(request, plan, approval, write, launch));
         let performing = tokio::spawn(async move { (performing.await, place).0 });
         let performed = async { performing.await.map_err(Refusal::internal)? };
         match &row {

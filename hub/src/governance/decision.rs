@@ -103,7 +103,9 @@ impl Scene {
                 summary: Summary { effect: Some(plan.found.effect), ..summary },
                 shown: request.describe(),
             };
-            let id = self.first.ask(question).await.map_err(|refusal| plan.deny(veto(refusal)))?;
+            let id = Box::pin(self.first.ask(question))
+                .await
+                .map_err(|refusal| plan.deny(veto(refusal)))?;
             approval = Some((id, plan.frozen));
         }
     }
@@ -224,8 +226,7 @@ impl Scene {
                 occasion.moment,
                 json!({ "effect": effect, "action": request.describe() }),
             );
-            hook_asks = governor
-                .hear(config, occasion, Some(&self.first.trail), input)
+            hook_asks = Box::pin(governor.hear(config, occasion, Some(&self.first.trail), input))
                 .await
                 .map_err(veto)?
                 .asks;

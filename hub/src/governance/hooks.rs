@@ -349,7 +349,8 @@ impl Mandate {
 
     pub(crate) async fn vet_start(self: &Arc<Self>, message: &Message) -> Result<()> {
         if self.is_hooked(Moment::TaskStart) {
-            self.vet(Moment::TaskStart, "a task's start", json!({ "message": message })).await?;
+            Box::pin(self.vet(Moment::TaskStart, "a task's start", json!({ "message": message })))
+                .await?;
         }
         Ok(())
     }

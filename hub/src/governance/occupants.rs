@@ -186,7 +186,9 @@ impl Occupancy {
     fn spread(&mut self, more: &Labels) -> Labels {
         self.labels.extend(more.iter().cloned());
         self.tasks.iter().for_each(|task| self.labels.extend(task.labels()));
-        self.tasks.iter().for_each(|task| task.add_labels(&self.labels));
+        if !self.labels.is_empty() {
+            self.tasks.iter().for_each(|task| task.add_labels(&self.labels));
+        }
         self.labels.clone()
     }
 

@@ -297,7 +297,7 @@ impl Scene {
         }
         if self.inspects(&plan) {
             body = whole(
-                self.inspect(&request, &plan, &mut head, body)
+                Box::pin(self.inspect(&request, &plan, &mut head, body))
                     .await
                     .map_err(|veto| plan.deny(veto))?,
             );

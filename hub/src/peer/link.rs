@@ -6,15 +6,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
-use http_body_util::{BodyExt, Full};
-use hyper_util::rt::TokioIo;
+use http_body_util::Full;
 use lazaret_identity::anp::{challenged_nonce, sign_request};
 use lazaret_identity::request_signature;
-use lazaret_runtime::Server;
-use tokio_util::task::AbortOnDropHandle;
 use url::{Position, Url};
 
-use super::{PeerHub, Sealing, invalid};
+use super::{Connections, PeerHub, Sealing, invalid};
 use crate::config::RemoteCredential;
 use crate::dids::Subject;
 use crate::refusal::{Kind, Refusal, Result};
@@ -25,7 +22,7 @@ pub(super) const SILENCE: Duration = Duration::from_hours(24);
 
 #[derive(Debug, Clone)]
 pub(crate) enum Link {
-    Sandbox(Arc<Server>),
+    Sandbox(Arc<Connections>),
     Remote {
         client: lazaret_net::Client,
         credential: Option<Box<RemoteCredential>>,
@@ -85,60 +82,53 @@ impl Link {
         body: Bytes,
     ) -> Result<Reply> {
         match self {
-            Self::Sandbox(server) => {
-                let stream = server.connect().await.map_err(unreachable)?;
-                let (mut sender, connection) =
-                    hyper::client::conn::http1::handshake(TokioIo::new(stream))
-                        .await
-                        .map_err(unreachable)?;
-                let connection = AbortOnDropHandle::new(tokio::spawn(connection));
+            Self::Sandbox(connections) => {
                 headers.insert(header::HOST, HeaderValue::from_static("localhost"));
                 let mut request = http::Request::new(Full::new(body));
                 *request.uri_mut() =
                     url[Position::BeforePath..Position::AfterQuery].parse().map_err(invalid)?;
                 (*request.method_mut(), *request.headers_mut()) = (method, headers);
-                let (head, body) =
-                    sender.send_request(request).await.map_err(unreachable)?.into_parts();
-                let body = body.into_data_stream().map_err(move |error| {
-                    let _held = &connection;
-                    unreachable(error)
-                });
-                Ok(Reply { status: head.status, headers: head.headers, body: body.boxed() })
+                connections.exchange(request).await
             }
+            // Boxed, since it is many times the size of the other.
             Self::Remote { client, credential, secrets, speaker, sealing, hub } => {
-                if let Some(credential) = credential {
-                    let value = secrets.header(credential).await.map_err(unreachable)?;
-                    headers.insert(credential.header.0.clone(), value);
-                }
-                if let Some(sealing) = sealing {
-                    return sealing.exchange(&method, &url, &headers, body).await;
-                }
-                let outgoing = Outgoing { client, method, url, body };
-                let protected = credential.as_ref().map(|credential| credential.header.0.as_str());
-                let reply = match (speaker, hub) {
-                    (None, Some(hub)) => {
-                        let headers =
-                            hub.sign(&outgoing.method, &outgoing.url, headers, &outgoing.body)?;
-                        client
-                            .send(outgoing.request(headers).no_redirects())
+                Box::pin(async {
+                    if let Some(credential) = credential {
+                        let value = secrets.header(credential).await.map_err(unreachable)?;
+                        headers.insert(credential.header.0.clone(), value);
+                    }
+                    if let Some(sealing) = sealing {
+                        return sealing.exchange(&method, &url, &headers, body).await;
+                    }
+                    let outgoing = Outgoing { client, method, url, body };
+                    let protected =
+                        credential.as_ref().map(|credential| credential.header.0.as_str());
+                    let reply = match (speaker, hub) {
+                        (None, Some(hub)) => {
+                            let headers =
+                                hub.sign(&outgoing.method, &outgoing.url, headers, &outgoing.body)?;
+                            client
+                                .send(outgoing.request(headers).no_redirects())
+                                .await
+                                .map_err(unreachable)?
+                        }
+                        (Some(speaker), _) => {
+                            outgoing.signed(&headers, protected.as_slice(), speaker).await?
+                        }
+                        (None, None) => outgoing
+                            .client
+                            .send(outgoing.request(headers))
                             .await
-                            .map_err(unreachable)?
-                    }
-                    (Some(speaker), _) => {
-                        outgoing.signed(&headers, protected.as_slice(), speaker).await?
-                    }
-                    (None, None) => outgoing
-                        .client
-                        .send(outgoing.request(headers))
-                        .await
-                        .map_err(unreachable)?,
-                };
-                let (status, headers) = (reply.status(), reply.headers().clone());
-                Ok(Reply {
-                    status,
-                    headers,
-                    body: reply.into_stream().map_err(unreachable).boxed(),
+                            .map_err(unreachable)?,
+                    };
+                    let (status, headers) = (reply.status(), reply.headers().clone());
+                    Ok(Reply {
+                        status,
+                        headers,
+                        body: reply.into_stream().map_err(unreachable).boxed(),
+                    })
                 })
+                .await
             }
         }
     }

@@ -3,6 +3,7 @@
 
 mod anp;
 mod attested;
+mod connections;
 mod hub;
 mod link;
 mod profile;
@@ -18,6 +19,7 @@ use serde_json::{Value, json};
 use url::Url;
 
 pub(crate) use attested::{Attested, Demand};
+pub(crate) use connections::Connections;
 pub(crate) use hub::PeerHub;
 pub(crate) use link::Link;
 pub(crate) use profile::{CARD_PATHS, Profile, Whereabouts};

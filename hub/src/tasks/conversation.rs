@@ -77,11 +77,15 @@ impl Conversation<'_> {
                         None => opening.await?,
                     };
                     let running = self.turn(&mut opened).await?;
-                    opened.work().await?;
+                    opened.approach().await?;
                     opened.set_terms(self.progress);
                     let entry =
                         self.progress.start_working(&opened.event(false)?, opened.facts()).await?;
                     opened.dispatched(entry);
+                    // The operator may have put another machine in its place meanwhile.
+                    if opened.work().await? {
+                        Box::pin(self.reintroduce(&opened, &mut relay)).await?;
+                    }
                     let line = line.insert(opened);
                     let exchange = self.begin(line, *first, None, running).await?;
                     (line, exchange)
@@ -104,7 +108,7 @@ impl Conversation<'_> {
             loop {
                 if let Some(follow_up) = self.step(line, &mut relay, &mut exchange).await?
                     && let Some(next) =
-                        self.follow_up(line, &mut relay, &mut exchange, follow_up).await?
+                        Box::pin(self.follow_up(line, &mut relay, &mut exchange, follow_up)).await?
                 {
                     exchange = next;
                 }
@@ -132,7 +136,7 @@ impl Conversation<'_> {
         if self.tenant.agent.sandboxes().is_some() {
             return Ok(());
         }
-        self.tenant.mandate.dispatch(turn.described()).await
+        Box::pin(self.tenant.mandate.dispatch(turn.described())).await
     }
 
     async fn begin(
@@ -194,7 +198,7 @@ impl Conversation<'_> {
             Some(message) = self.inbox.recv() => follow_up = Some(message),
             answer = self.answers.next() => match answer {
                 Some(Ok(event)) => relay.take(event, line, self.progress).await?,
-                Some(Err(refusal)) => self.failure(line, relay, exchange, refusal).await?,
+                Some(Err(refusal)) => Box::pin(self.failure(line, relay, exchange, refusal)).await?,
                 None => self.silence(line, exchange)?,
             },
             ending = line.broken(waiting) => return Err(ending),

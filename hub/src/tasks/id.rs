@@ -21,6 +21,14 @@ pub(super) fn new(agent: &str) -> String {
     Uuid::from_bytes(bytes).to_string()
 }
 
+/// For a caller that names no context. It gives no right, so it can start with the time, which keeps
+/// the store's writes close together.
+pub(super) fn new_context() -> String {
+    let now = chrono::Utc::now().timestamp_millis().unsigned_abs();
+    let random = Uuid::new_v4().as_bytes().last_chunk().copied().unwrap_or_default();
+    uuid::Builder::from_unix_timestamp_millis(now, &random).into_uuid().to_string()
+}
+
 /// Whether a task with this id, if there is one, is a task of this agent.
 pub(crate) fn belongs_to(id: &str, agent: &str) -> bool {
     Uuid::try_parse(id).is_ok_and(|id| id.as_bytes().ends_with(&mark(agent)))

@@ -9,7 +9,6 @@ use futures_util::stream::{self, StreamExt};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
-use uuid::Uuid;
 
 use super::conversation::{Conversation, Start};
 use super::ending::Ending;
@@ -58,6 +57,7 @@ impl Tasks {
             let message = "the hub holds as many tasks as `limits.tasks` allows; try again";
             Kind::Busy.refuse("too_many_tasks", message)
         })?;
+        self.governor.foresee_room(admitted.facts(), (self.room.available_permits(), self.most))?;
         let (agent, scope, parent) = (admitted.agent(), admitted.scope(), admitted.parent());
         let (behalf, config, message) =
             (admitted.behalf(), agent.rulebook.now(), &mut delivery.turn.message);
@@ -67,8 +67,8 @@ impl Tasks {
             self.governor.labels_of_message(&config, &scope, message, stated.into_iter()).await?;
         labels.extend(parent.into_iter().flat_map(|parent| parent.mandate.labels()));
         labels.extend(admitted.replay().into_iter().flat_map(|player| player.labels.clone()));
-        let (id, new_context) = (id::new(&agent.name), || Uuid::new_v4().to_string());
-        let context_id = message.context_id.get_or_insert_with(new_context).clone();
+        let id = id::new(&agent.name);
+        let context_id = message.context_id.get_or_insert_with(id::new_context).clone();
         message.task_id = Some(id.clone());
         delivery.arrival.home = self.home(admitted, &context_id);
 
@@ -289,7 +289,8 @@ impl Tasks {
         progress.used = line.used();
         if !ending.is_agents_own() {
             let suspect = ending.state == TaskState::Failed && ending.code != "input_timeout";
-            let abandon = line.abandon(progress.counterpart.task.clone(), answers, suspect);
+            let abandon =
+                Box::pin(line.abandon(progress.counterpart.task.clone(), answers, suspect));
             match tenant.peer() {
                 // Another hub has a receipt only once its own task has ended.
                 Some(_) => {

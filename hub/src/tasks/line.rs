@@ -74,9 +74,21 @@ impl Line {
     /// Has the task's sandbox running, which may mean waiting for room. It opens no way out.
     pub(super) async fn wake(&mut self) -> Result<()> {
         match &mut self.lease {
-            Some(lease) => lease.wake().await,
-            None => Ok(()),
+            Some(lease) if lease.is_resting() => lease.wake().await.map(drop),
+            _ => Ok(()),
         }
+    }
+
+    /// Finds the way to a new task's agent, so that the log can name it. It opens no way out.
+    pub(super) async fn approach(&mut self) -> Result<()> {
+        let machine = match &mut self.lease {
+            Some(lease) => {
+                let machine = lease.wake().await?;
+                lease.share_labels().await.map(|()| Some(machine))?
+            }
+            None => None,
+        };
+        self.connect(machine).await
     }
 
     pub(super) async fn floor(&self) -> Option<tokio::sync::OwnedMutexGuard<()>> {
@@ -104,7 +116,7 @@ impl Line {
             agent.profile().await?,
             match &agent.backend {
                 Backend::Remote(remote) => Some(remote.link.clone()),
-                _ => machine.as_ref().map(|machine| Link::Sandbox(machine.server.clone())),
+                _ => machine.as_ref().map(|machine| Link::Sandbox(machine.connections.clone())),
             },
         ) else {
             return Err(Refusal::internal("a command has no line"));
@@ -112,7 +124,7 @@ impl Line {
         let mut sealed = None;
         if let Link::Remote { sealing: Some(sealing), .. } = &mut link {
             sealing.allow_simulated = self.simulated;
-            sealed = Some((sealing.url()?, sealing.confirm().await?.appraisal));
+            sealed = Some((sealing.url()?, Box::pin(sealing.confirm()).await?.appraisal));
         }
         let largest = (agent.config.limits.resolve().output + ECHOED_INPUT) as usize;
         let peer = Peer { link, endpoint: profile.endpoint.clone(), largest };

@@ -97,7 +97,7 @@ impl Relay {
                 );
                 Ok(())
             }
-            StreamResponse::Message(message) => self.reply(message, line, progress).await,
+            StreamResponse::Message(message) => Box::pin(self.reply(message, line, progress)).await,
         }
     }
 
@@ -183,7 +183,7 @@ impl Relay {
             if state == TaskState::InputRequired {
                 self.rest(line, progress).await;
             }
-            progress.advance(state, message, theirs_only(metadata)).await?;
+            Box::pin(progress.advance(state, message, theirs_only(metadata))).await?;
         }
         Ok(())
     }

@@ -203,7 +203,7 @@ impl Tasks {
     ) -> Result<(Task, Subscription)> {
         let identity = delivery.arrival.identity.clone();
         let outcome = match delivery.turn.message.task_id.clone() {
-            Some(id) => self.resume(admitted, &id, delivery).await,
+            Some(id) => Box::pin(self.resume(admitted, &id, delivery)).await,
             None => self.start(admitted, delivery).await,
         };
         match outcome {

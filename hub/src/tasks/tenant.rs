@@ -41,11 +41,13 @@ impl Tenant {
     pub(super) fn starts_with_a_commit(&self) -> bool {
         match &self.agent.backend {
             Backend::Command(_) => true,
-            Backend::Interpreter(source) => {
+            // Its sandbox's labels would be stored for it.
+            Backend::Server(..) if self.mandate.may_gain_labels() => false,
+            Backend::Interpreter(source) | Backend::Server(source, _) => {
                 let (owner, tenancy) = self.owner(self.mandate.context.clone());
                 tenancy == Tenancy::Shared && source.residents.is_running(source, &owner)
             }
-            Backend::Server(..) | Backend::Remote(_) => false,
+            Backend::Remote(_) => false,
         }
     }
 

@@ -78,7 +78,8 @@ impl Progress {
         let Some(mandate) = self.mandate.clone().filter(|_| self.awaits_hooks) else {
             return Ok(());
         };
-        let artifacts = mandate.vet_end((state, message), std::mem::take(&mut self.held)).await?;
+        let artifacts =
+            Box::pin(mandate.vet_end((state, message), std::mem::take(&mut self.held))).await?;
         if self.barred_by().is_none() {
             artifacts
                 .into_iter()

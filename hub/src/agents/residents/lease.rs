@@ -134,7 +134,7 @@ impl Residents {
             Ok(lease)
         };
         let mut lease = in_time(source, leasing).await?;
-        lease.came.1 = lease.resident.used();
+        lease.came.1 = lease.reading();
         Ok(lease)
     }
 
@@ -234,12 +234,9 @@ impl Lease {
     }
 
     /// Has the sandbox running, with its way out still closed, and keeps it so for this task's turn.
-    pub(crate) async fn wake(&mut self) -> Result<()> {
-        if !self.resting {
-            return Ok(());
-        }
+    pub(crate) async fn wake(&mut self) -> Result<Arc<Running>> {
         self.set_arriving(true);
-        let woken = self.awake().await.map(drop);
+        let woken = self.awake().await.map(|(_, running)| running);
         woken.inspect_err(|_| self.set_arriving(false))
     }
 
@@ -274,9 +271,9 @@ impl Lease {
             room = in_time(&self.source, self.room()).await?;
         };
         let source = self.source.clone();
-        let waking = whole(async move {
+        let waking = whole(Box::pin(async move {
             held.wake(&source, By::Message, room).await.map(|running| (held, running))
-        });
+        }));
         // The cause may name the hub's files.
         waking.await.map_err(|refusal| match refusal.kind {
             Kind::Busy | Kind::Internal => refusal,
@@ -339,8 +336,13 @@ impl Lease {
         self.resident.aged.cancelled().await;
     }
 
+    fn reading(&self) -> Used {
+        let busy = self.resident.occupants.count().0 + self.resident.state().arriving;
+        self.resident.used_lately(busy > usize::from(!self.resting) + usize::from(self.arriving))
+    }
+
     pub(crate) fn used(&self) -> Used {
-        let here = self.resident.used().since(self.came.1).over(self.came.0.elapsed());
+        let here = self.reading().since(self.came.1).over(self.came.0.elapsed());
         self.earlier.plus(Used { shared: self.shared, ..here })
     }
 

@@ -1,6 +1,7 @@
 //! One named sandbox: its record, the machine that runs it just now, and the tasks that are in it.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use lazaret_provenance::Entry;
@@ -15,7 +16,11 @@ use crate::agents::{Gateway, Notice, Observer, Sandboxes, Used};
 use crate::config::Limits;
 use crate::governance::{Occupants, Presence};
 use crate::log::{self, Operation, Restored};
+use crate::peer::Connections;
 use crate::refusal::{Refusal, Result};
+
+/// The unit in which `/proc` gives processor time.
+const TICK: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 pub(super) struct Resident {
@@ -43,6 +48,8 @@ pub(super) struct State {
     pub(super) lost: Arc<SetOnce<Outcome>>,
     /// What its earlier machines used.
     past: Used,
+    /// The last reading of all that it has used, and when that began.
+    reading: Option<(Instant, Used)>,
     /// The processor time that an interpreter had used when its last order ended.
     pub(super) accounted: Option<u64>,
     /// The hub has tried to checkpoint it since it last changed.
@@ -71,6 +78,7 @@ pub(super) struct State {
 #[derive(Debug)]
 pub(crate) struct Running {
     pub(crate) server: Arc<Server>,
+    pub(crate) connections: Arc<Connections>,
     pub(crate) gateway: Arc<Gateway>,
     pub(crate) facts: Facts,
     pub(crate) restored: Option<Restored>,
@@ -132,6 +140,7 @@ impl Resident {
             running: None,
             lost: Arc::default(),
             past: Used::default(),
+            reading: None,
             accounted: None,
             settled: false,
             evicted: false,
@@ -194,7 +203,18 @@ impl Resident {
             let state = self.state();
             (state.past, state.running().cloned())
         };
-        past.plus(Used::of(running.and_then(|running| running.server.usage())))
+        let now = Instant::now();
+        let used = past.plus(Used::of(running.and_then(|running| running.server.usage())));
+        self.state().reading = Some((now, used));
+        used
+    }
+
+    /// The same for a task that comes or goes. A reading walks `/proc`, so while others are at work,
+    /// who will be there for a later one, a very recent one will do.
+    pub(super) fn used_lately(&self, others_work: bool) -> Used {
+        let now = Instant::now();
+        let recent = self.state().reading.filter(|(at, _)| others_work && now < *at + TICK);
+        recent.map_or_else(|| self.used(), |(_, used)| used)
     }
 
     pub(super) async fn hold(self: &Arc<Self>) -> Held {
@@ -224,6 +244,7 @@ impl Resident {
             let ran = record.owner.as_ref().map(|_| record.ran).unwrap_or_default();
             let started = Instant::now();
             let running = Arc::new(Running {
+                connections: Connections::to(server.clone()),
                 server,
                 gateway: gateway.clone(),
                 facts,
