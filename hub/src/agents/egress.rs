@@ -35,7 +35,7 @@ const LINE_OVERHEAD: usize = 128;
 pub(crate) struct Gateway {
     pub(super) agent: String,
     pub(super) sandbox: String,
-    pub(super) broker: Broker,
+    broker: Arc<tokio::sync::OnceCell<Broker>>,
     pub(super) secrets: Secrets,
     /// The agent's secrets as they were bound when its broker was made.
     pub(super) bindings: Arc<BTreeMap<String, SecretBinding>>,
@@ -236,9 +236,10 @@ impl Egress for Connections {
             Via::Proxy => lazaret_broker::Via::Proxy,
             Via::Port(port) => lazaret_broker::Via::Port(port),
         };
-        if let Some(closed) = self.0.occupants.opening() {
+        if let Some((closed, broker)) = self.0.occupants.opening().zip(self.0.broker.get().cloned())
+        {
             let gateway = self.0.clone();
-            let serving = async move { gateway.broker.serve(via, stream, gateway.clone()).await };
+            let serving = async move { broker.serve(via, stream, gateway).await };
             tokio::spawn(closed.run_until_cancelled_owned(serving));
         }
     }

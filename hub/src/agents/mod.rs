@@ -2,6 +2,7 @@
 
 mod calls;
 pub(crate) mod card;
+mod deferring;
 mod egress;
 mod examiner;
 pub(crate) mod interpreter;
@@ -26,6 +27,8 @@ use lazaret_runtime::Event;
 use url::Url;
 
 pub(crate) use calls::{FromSandbox, Switchboard};
+use deferring::Later;
+pub(crate) use deferring::prepare_deferred;
 pub(crate) use egress::Gateway;
 pub(crate) use examiner::GuestRecord;
 pub(crate) use observer::{Denial, Notice, Observer};
@@ -89,7 +92,7 @@ impl Agent {
         match &self.backend {
             Backend::Command(_) | Backend::Interpreter(_) => Ok(None),
             Backend::Server(_, profile) => Ok(Some(profile.clone())),
-            Backend::Remote(remote) => remote.profile(&self.config).await.map(Some),
+            Backend::Remote(remote) => Box::pin(remote.profile(&self.config)).await.map(Some),
         }
     }
 
@@ -109,7 +112,7 @@ impl Agent {
             return Ok(self.sandboxes().is_some_and(|it| it.simulated || it.tools.simulated));
         };
         let Some(sealing) = remote.link.sealing() else { return Ok(false) };
-        Ok(sealing.agent.key().await?.0.simulated)
+        Ok(Box::pin(sealing.agent.key()).await?.0.simulated)
     }
 
     /// For a listing, which one slow agent must not hold up.
@@ -127,6 +130,11 @@ impl<'a> Loader<'a> {
         if serving || hub.gpus.capacity() == 0 {
             take_gpus(hub, config)?;
         }
+        Self::without_gpus(hub, config, serving)
+    }
+
+    /// For a configuration that a reload may have overtaken, and which must not set the GPUs.
+    fn without_gpus(hub: &'a Hub, config: &'a Config, serving: bool) -> Result<Self> {
         let rulebook = Rulebook::InForce(hub.admission.changes());
         let (client, switchboard) = (config.written_client()?, hub.switchboard.clone());
         Ok(Self { hub, config, client, serving, rulebook, switchboard })
@@ -144,17 +152,22 @@ impl<'a> Loader<'a> {
 
     /// Prepares an agent, and proves that its sandbox starts.
     pub(crate) async fn load(&self, name: &str) -> Result<Arc<Agent>> {
+        self.load_or_defer(name, None).await
+    }
+
+    async fn load_or_defer(&self, name: &str, later: Option<Later>) -> Result<Arc<Agent>> {
         let config = self.config.agent(name)?.clone();
-        let backend = self.backend(name, &config).await.map_err(|refusal| match refusal.kind {
-            Kind::Usage => {
-                let mistake = self
-                    .config
-                    .source
-                    .mistake(&["agents", name], format!("agent `{name}`: {refusal}"));
-                Refusal { code: refusal.code, ..mistake }
-            }
-            _ => refusal,
-        })?;
+        let backend =
+            self.backend(name, &config, later).await.map_err(|refusal| match refusal.kind {
+                Kind::Usage => {
+                    let mistake = self
+                        .config
+                        .source
+                        .mistake(&["agents", name], format!("agent `{name}`: {refusal}"));
+                    Refusal { code: refusal.code, ..mistake }
+                }
+                _ => refusal,
+            })?;
         let turns = Turns::new(config.concurrency.map_or(DEFAULT_CONCURRENCY, u16::from).into());
         let rulebook = self.rulebook.clone();
         Ok(Arc::new(Agent { name: name.into(), config, backend, turns, rulebook }))
@@ -186,7 +199,12 @@ impl<'a> Loader<'a> {
         Ok(Some(Sealing { agent, allow_simulated: true }))
     }
 
-    async fn backend(&self, name: &str, config: &AgentConfig) -> Result<Backend> {
+    async fn backend(
+        &self,
+        name: &str,
+        config: &AgentConfig,
+        later: Option<Later>,
+    ) -> Result<Backend> {
         if let Some(url) = &config.url {
             let mut written = [url].into_iter().chain(&config.endpoint);
             written
@@ -201,14 +219,18 @@ impl<'a> Loader<'a> {
             let link = Link::Remote { client, credential, secrets, speaker, sealing, hub };
             return Ok(Backend::Remote(Box::new(Remote::new(link, url.clone()))));
         }
-        let sandboxes = Sandboxes::prepare(name, config, self).await?;
+        if later.is_some() {
+            return Ok(Backend::Command(Sandboxes::new(name, config, self, later).await?.into()));
+        }
+        let sandboxes = Box::pin(Sandboxes::prepare(name, config, self)).await?;
         if config.is_command() {
             return Ok(Backend::Command(sandboxes));
         }
         if config.is_interpreter() {
             return Ok(Backend::Interpreter(sandboxes));
         }
-        let profile = interview(&sandboxes, config.limits.resolve().timeout.max(STARTUP)).await?;
+        let deadline = config.limits.resolve().timeout.max(STARTUP);
+        let profile = Box::pin(interview(&sandboxes, deadline)).await?;
         Ok(Backend::Server(sandboxes, Arc::new(profile)))
     }
 }
@@ -226,7 +248,7 @@ pub(crate) fn take_gpus(hub: &Hub, config: &Config) -> Result<()> {
 async fn interview(sandboxes: &Sandboxes, deadline: Duration) -> Result<Profile> {
     let (sandbox, gateway) = sandboxes.take(None, Observer::Console).await?;
     let server = Arc::new(sandbox.serve(gateway.egress())?);
-    let link = Link::Sandbox(server.clone());
+    let link = Link::Sandbox(crate::peer::Connections::to(server.clone()));
     let mut printed = Vec::new();
     let listen = async {
         while let Some(Event::Stdout(bytes) | Event::Stderr(bytes)) = server.output().await {

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use lazaret_broker::{Broker, SecretBinding};
 use lazaret_runtime::{Error, Facts, Sandbox, Saved, Tier};
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{Notify, OnceCell, Semaphore};
 use tokio_util::sync::CancellationToken;
 
+use super::deferring::{self, Later};
 use super::tools::Toolbox;
 use super::{Gateway, GuestRecord, Loader, Observer, Residents, Supply, Switchboard};
 use crate::config::{AgentConfig, Limits};
@@ -25,14 +27,16 @@ const GPU_PATIENCE: Duration = Duration::from_secs(3);
 #[derive(Debug)]
 pub(crate) struct Sandboxes {
     pub(super) agent: String,
-    /// `None` once it is shut.
+    /// `None` until it is prepared, and once it is shut.
     pool: Mutex<Option<Arc<Supply>>>,
+    later: Option<Later>,
     saves_memory: bool,
     submitted: Option<Arc<Origin>>,
     pub(super) tier: Tier,
     /// Whether its VMs attest on a simulated platform.
     pub(super) simulated: bool,
-    pub(super) broker: Broker,
+    /// Set before any sandbox is launched.
+    pub(super) broker: Arc<OnceCell<Broker>>,
     pub(super) secrets: Secrets,
     pub(super) bindings: Arc<BTreeMap<String, SecretBinding>>,
     pub(crate) tools: Arc<Toolbox>,
@@ -58,34 +62,32 @@ impl Sandboxes {
         config: &AgentConfig,
         loader: &Loader<'_>,
     ) -> Result<Arc<Self>> {
-        let keys = super::keys::of(name, &loader.hub.secrets).await?;
-        let egress = config.egress.iter().map(|entry| entry.rule.clone()).collect();
-        let (secrets, client) = (config.secrets.clone(), loader.config.client_for(config)?);
-        let broker = Broker::with_keys(name, egress, secrets, client, &keys);
-        let broker = broker.map_err(|error| Kind::Usage.refuse("invalid_config", error))?;
+        let mut this = Self::new(name, config, loader, None).await?;
+        let (broker, pool, simulated) = supply(name, config, loader).await?;
+        (this.saves_memory, this.simulated) = (pool.saves_memory(), simulated);
+        (this.broker, this.pool) = (Arc::new(broker.into()), Mutex::new(Some(pool.into())));
+        Ok(Arc::new(this))
+    }
 
-        let tools = Arc::new(Toolbox::load(config, loader).await?);
-        let spec = super::spec::of(config, &broker, loader).await?;
-        // A server takes far more memory than a command that has not started.
-        let usual_pool = match (config.gpus, config.is_command()) {
-            (Some(_), _) => 0,
-            (None, true) => 2,
-            (None, false) => 1,
-        };
-        let simulated = spec.confidential.as_ref().is_some_and(|tier| tier.simulated);
-        let size = if loader.serving { config.pool.unwrap_or(usual_pool) } else { 0 };
-        let pool = Supply::new(loader.hub, spec, size.into()).await?;
+    /// With no pool or broker yet.
+    pub(super) async fn new(
+        name: &str,
+        config: &AgentConfig,
+        loader: &Loader<'_>,
+        later: Option<Later>,
+    ) -> Result<Self> {
         let most = config.limits.sandboxes();
-        Ok(Arc::new(Self {
+        Ok(Self {
             agent: name.into(),
-            saves_memory: pool.saves_memory(),
-            pool: Mutex::new(Some(pool.into())),
+            pool: Mutex::new(None),
+            later,
+            saves_memory: false,
             submitted: config.submitted.clone(),
             tier: config.tier,
-            simulated,
-            broker,
+            simulated: false,
+            broker: Arc::default(),
             bindings: Arc::new(config.secrets.clone()),
-            tools,
+            tools: Arc::new(Toolbox::load(config, loader).await?),
             switchboard: loader.switchboard.clone(),
             secrets: loader.hub.secrets.clone(),
             limits: config.limits.clone(),
@@ -96,7 +98,28 @@ impl Sandboxes {
             strangers: Arc::new(Semaphore::new(most.div_ceil(2))),
             left: Arc::default(),
             unloaded: CancellationToken::new(),
-        }))
+        })
+    }
+
+    /// Makes the pool and the broker, if that was put off.
+    pub(super) async fn prepared(&self) -> Result<()> {
+        let Some(later) = &self.later else { return Ok(()) };
+        self.broker.get_or_try_init(|| self.prepare_late(later)).await.map(drop)
+    }
+
+    fn prepare_late<'a>(&'a self, later: &'a Later) -> BoxFuture<'a, Result<Broker>> {
+        Box::pin(async move {
+            let (hub, name) =
+                (later.hub.upgrade().ok_or_else(crate::tasks::stopping)?, &self.agent);
+            let loader = Loader::without_gpus(&hub, &later.config, true)?;
+            let supplied = supply(name, later.config.agent(name)?, &loader).await;
+            let (broker, pool, _) = supplied.map_err(|refusal| {
+                deferring::forget(&hub);
+                Refusal::internal(format!("agent `{name}` does not start: {refusal}"))
+            })?;
+            *self.pool.lock().unwrap_or_else(PoisonError::into_inner) = Some(pool.into());
+            Ok(broker)
+        })
     }
 
     /// Ends the warm sandboxes and gives no more, however long a request holds an older site.
@@ -127,7 +150,7 @@ impl Sandboxes {
     }
 
     pub(super) async fn fresh(&self, partner: Option<&str>) -> Result<Sandbox> {
-        Ok(self.launch(partner, None, Refusal::internal).await?.0)
+        Ok(Box::pin(self.launch(partner, None, Refusal::internal)).await?.0)
     }
 
     /// Has idle sandboxes give up their GPUs while a launch waits for some. Why none can be had, or
@@ -138,6 +161,7 @@ impl Sandboxes {
         saved: Option<&Saved>,
         otherwise: fn(Error) -> Refusal,
     ) -> Result<(Sandbox, Option<Restored>)> {
+        self.prepared().await?;
         let (supply, asked) = (self.pool()?, std::time::Instant::now());
         let make_way = async {
             loop {
@@ -202,6 +226,30 @@ impl Sandboxes {
         };
         Gateway::new(self, sandbox, observer, occupants)
     }
+}
+
+/// An agent's broker, a supply from which one sandbox has started, and whether that is simulated.
+async fn supply(
+    name: &str,
+    config: &AgentConfig,
+    loader: &Loader<'_>,
+) -> Result<(Broker, Supply, bool)> {
+    let keys = super::keys::of(name, &loader.hub.secrets).await?;
+    let egress = config.egress.iter().map(|entry| entry.rule.clone()).collect();
+    let (secrets, client) = (config.secrets.clone(), loader.config.client_for(config)?);
+    let broker = Broker::with_keys(name, egress, secrets, client, &keys);
+    let broker = broker.map_err(|error| Kind::Usage.refuse("invalid_config", error))?;
+
+    let spec = super::spec::of(config, &broker, loader).await?;
+    // A server takes far more memory than a command that has not started.
+    let usual_pool = match (config.gpus, config.is_command()) {
+        (Some(_), _) => 0,
+        (None, true) => 2,
+        (None, false) => 1,
+    };
+    let simulated = spec.confidential.as_ref().is_some_and(|tier| tier.simulated);
+    let size = if loader.serving { config.pool.unwrap_or(usual_pool) } else { 0 };
+    Ok((broker, Supply::new(loader.hub, spec, size.into()).await?, simulated))
 }
 
 impl Drop for Sandboxes {

@@ -13,6 +13,7 @@ use lazaret_image::{Digest, Image};
 use lazaret_runtime::Tier;
 use url::Url;
 
+use super::deferring::Deferral;
 use super::{Agent, Loader, outbound_client, spec};
 use crate::config::{AgentConfig, Config, VerifierConfig};
 use crate::hub::Hub;
@@ -50,7 +51,7 @@ pub(crate) struct Site {
 impl Site {
     /// Loads every agent, except those that `before` has unchanged: they keep their sandboxes.
     pub(crate) async fn load(
-        hub: &Hub,
+        hub: &Arc<Hub>,
         config: Config,
         bound: SocketAddr,
         before: Option<&Self>,
@@ -58,17 +59,27 @@ impl Site {
         let site = Self::empty(Arc::new(config), bound, before)?;
         let config = &site.config;
         let loader = Loader::new(hub, config, true)?;
+        let deferral = before.is_none().then(|| Deferral::new(hub, config));
         let loading = config.agents.keys().map(async |name| {
             let (fingerprint, _images) = examine(&loader, name).await?;
             let agent = match before.and_then(|site| site.agents.get(name)) {
                 Some((agent, old)) if *old == fingerprint => agent.clone(),
-                _ => loader.load(name).await?,
+                _ => {
+                    let table = config.agent(name)?;
+                    let later = deferral.as_ref().and_then(|it| it.of(table, fingerprint));
+                    // Boxed, or the room for it would be set aside for every agent at once.
+                    Box::pin(loader.load_or_defer(name, later)).await?
+                }
             };
             Ok((name.clone(), (agent, fingerprint)))
         });
         let loading: Vec<_> = loading.collect();
         let agents: Result<_> = stream::iter(loading).buffered(LOADED_AT_ONCE).try_collect().await;
-        Ok(Self { agents: agents?, ..site.clone() })
+        let site = Self { agents: agents?, ..site.clone() };
+        if let Some(deferral) = deferral {
+            deferral.remember(site.agents.values().map(|(_, fingerprint)| *fingerprint).collect());
+        }
+        Ok(site)
     }
 
     /// One agent and those that it calls, for the operator's one task.
@@ -143,8 +154,7 @@ impl Site {
         config: &Config,
         name: &str,
     ) -> Result<Arc<Agent>> {
-        // A reload may have overtaken this configuration, so it must not set the GPUs.
-        let mut loader = Loader { serving: true, ..Loader::new(hub, config, false)? };
+        let mut loader = Loader::without_gpus(hub, config, true)?;
         let agent = config.agent(name)?;
         // The MCP servers of a sandboxed one are the operator's, and keep the operator's client.
         if agent.url.is_some() {

@@ -80,7 +80,8 @@ fn own(
 /// The agent's image before any setup. It is fetched if the cache lacks it.
 pub(super) async fn base_image(config: &AgentConfig, loader: &Loader<'_>) -> Result<Option<Image>> {
     let Some(source) = &config.image else { return Ok(None) };
-    Images::open(loader.config, Some(&loader.hub.secrets))?.get(source, Tag::Keep).await.map(Some)
+    let images = Images::open(loader.config, Some(&loader.hub.secrets))?;
+    Box::pin(images.get(source, Tag::Keep)).await.map(Some)
 }
 
 fn command_of(image: Option<&Image>, config: &AgentConfig) -> Result<Vec<String>> {

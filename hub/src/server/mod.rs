@@ -114,7 +114,8 @@ async fn run(
         console: for_operators.as_ref().map(|(_, bound)| console::url(&config, *bound)),
         metrics: for_metrics.as_ref().map(|(_, bound)| format!("http://{bound}/metrics")),
     };
-    let most_connections = config.limits.connections.get() as usize;
+    let buffers = config.limits.buffers.0.try_into().unwrap_or(usize::MAX);
+    let room = listener::Room::new(config.limits.connections.get() as usize, buffers);
     let (did, keys) = (hub.keys.did.as_str(), &hub.keys.statement());
     let (version, replica) = (crate::VERSION, hub.cluster.name.as_deref());
     hub.store.log(Event::HubStarted { hub: did, version, keys, replica }.entry()?).await?;
@@ -148,6 +149,7 @@ async fn run(
     let _ = serving.set(Arc::downgrade(&reloader));
     let mut chores = hub.keep_house();
     chores.spawn(push::deliver(hub.clone(), reloader.site.subscribe()));
+    chores.spawn(crate::agents::prepare_deferred(&reloader.site()));
     chores.spawn(reloader.clone().watch(hangups));
     chores.spawn(clustering::take_part(hub.clone(), reloader.clone()));
     chores.spawn(exporter.clone().run());
@@ -164,7 +166,7 @@ async fn run(
     let closing = CancellationToken::new();
     let router = protocols::router(hub.clone(), reloader.site.subscribe());
     let tls = || reloader.tls.borrow().partners.clone();
-    let serving = listener::serve(socket, tls, router, most_connections, closing.clone());
+    let serving = listener::serve(socket, tls, router, room, closing.clone());
     let stopping = async {
         stop.requested().await;
         tracing::info!(

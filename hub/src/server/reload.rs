@@ -103,7 +103,7 @@ impl Reloader {
         let (before, config) = (self.site(), Config::load(&self.hub.config_path)?);
         let old = &before.config;
         let scraped_at = |config: &Config| config.metrics.as_ref().map(|it| it.listen);
-        let fixed: [(&[&str], bool); 9] = [
+        let fixed: [(&[&str], bool); 10] = [
             (&["operators"], config.operators.fixed() == old.operators.fixed()),
             (&["metrics"], scraped_at(&config) == scraped_at(old)),
             (&["database"], config.database == old.database),
@@ -113,6 +113,7 @@ impl Reloader {
             (&["tls"], config.tls.is_some() == old.tls.is_some()),
             (&["limits", "tasks"], config.limits.tasks == old.limits.tasks),
             (&["limits", "connections"], config.limits.connections == old.limits.connections),
+            (&["limits", "buffers"], config.limits.buffers == old.limits.buffers),
         ];
         if let Some((key, _)) = fixed.iter().find(|(_, same)| !same) {
             return Err(config
@@ -197,7 +198,7 @@ pub(crate) fn check(config: Config) -> Result<Arc<Config>> {
 }
 
 async fn load(
-    hub: &Hub,
+    hub: &Arc<Hub>,
     config: Config,
     bound: std::net::SocketAddr,
     before: Option<&Site>,

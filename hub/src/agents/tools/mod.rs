@@ -59,7 +59,7 @@ impl Toolbox {
             let name = rule.server();
             if let Some(table) = loader.config.interpreter(name) {
                 if !interpreters.contains_key(name) {
-                    let interpreter = Interpreter::load(table, loader).await?;
+                    let interpreter = Box::pin(Interpreter::load(table, loader)).await?;
                     interpreters.insert(name.to_owned(), Arc::new(interpreter));
                 }
                 continue;
@@ -70,7 +70,8 @@ impl Toolbox {
                 tracing::warn!(agent = agent.name, "`{rule}` matches no pinned tool; {advice}");
             }
             if !servers.contains_key(name) {
-                servers.insert(name.to_owned(), Arc::new(Server::load(name, loader).await?));
+                let server = Box::pin(Server::load(name, loader)).await?;
+                servers.insert(name.to_owned(), Arc::new(server));
             }
         }
         let simulated = servers.values().any(|server| server.simulated)
