@@ -54,6 +54,8 @@ def finds_again(hub, api, known, has_actions=True):
         assert ask(hub, "task", "effects", known["tasks"][1]["id"]) == known["effects"]
     assert output(run(alice, "a", 'try /use -H "Authorization: $TOKEN" -d 1')).split() == ["200"]
     assert api.seen[-1].headers["authorization"] == SECRET
+    done = sql(hub, f"SELECT id FROM tasks WHERE partner = '{alice.did}' AND state LIKE '%COMPLETED'").split()
+    assert alice.result("a", "ListTasks", status="TASK_STATE_COMPLETED")["totalSize"] == len(done) > 2
 
 
 def starts_with_the_log(hub, known):
@@ -80,6 +82,33 @@ def test_a_store_of_each_format_opens_whole(hub_on, api, name):
     bundle = hub.write("bundle", hub.cli("log", "export").stdout)
     hub.cli("log", "verify", bundle, "--hub", hub.did)
     assert all(hash in bundle.read_text() for hash in known["log"])
+
+
+@pytest.mark.parametrize("database", DATABASES)
+def test_listings_have_each_task_once_whether_or_not_it_has_ended(hub_on, api, database):
+    def listed(**filters):
+        page = alice.result("a", "ListTasks", **filters)
+        assert page["totalSize"] == len(page["tasks"])
+        return [task["id"] for task in page["tasks"]]
+
+    def by_state():
+        return [listed(status=f"TASK_STATE_{name}") for name in ("WORKING", "COMPLETED", "FAILED")]
+
+    def for_the_operator(*options):
+        return [one["id"] for one in ask(hub, "task", "list", *options)]
+
+    hub = hub_on(database).start()
+    alice, bob, carol = (hub.admit("a") for _ in range(3))
+    done, failed, bobs = (run(*it)["id"] for it in ((alice, "a", ""), (alice, "a", "false"), (bob, "a", "")))
+    live, carols = (start(caller, "a", "get /gate") for caller in (alice, carol))
+    eventually(lambda: len(api.seen) == 2)
+    assert (listed(), by_state()) == ([live["id"], failed, done], [[live["id"]], [done], [failed]])
+    assert for_the_operator("--partner", alice.did) == listed()
+    assert for_the_operator("--partner", carol.did) == [carols["id"]]
+    assert for_the_operator("--agent", "a") == [carols["id"], live["id"], bobs, failed, done]
+    api.open.set()
+    ended(alice, "a", live)
+    assert (listed(), by_state()) == ([live["id"], failed, done], [[], [live["id"], done], [failed]])
 
 
 @pytest.mark.parametrize("database", DATABASES)

@@ -56,13 +56,14 @@ impl Roster {
     pub(super) async fn read(store: &Store) -> Result<Self> {
         let by_did =
             |all: Vec<Partner>| all.into_iter().map(|one| (one.did.clone(), one)).collect();
-        let (issued, mut revoked) =
-            (store.credentials().await?, HashMap::<_, HashMap<_, _>>::new());
+        let (issued, partners) =
+            tokio::try_join!(store.credentials(None), store.partners(Role::Partner))?;
+        let mut revoked = HashMap::<_, HashMap<_, _>>::new();
         for (issuer, id, at) in store.revocations().await? {
             revoked.entry(issuer).or_default().insert(id, at);
         }
         Ok(Self {
-            partners: by_did(store.partners(Role::Partner).await?),
+            partners: by_did(partners),
             issuers: by_did(store.partners(Role::Issuer).await?),
             latest: issued.iter().map(|one| (one.partner.clone(), one.id.clone())).collect(),
             issued: issued.into_iter().map(|one| (one.id.clone(), one)).collect(),

@@ -134,5 +134,5 @@ async fn usage(
     Asked(period): Asked<Period>,
 ) -> Result<Json<Vec<Usage>>> {
     hub.governor.flush().await?;
-    hub.store.usage_since(period.since).await.map(Json)
+    hub.store.usage_since(period.since, None).await.map(Json)
 }

@@ -91,20 +91,13 @@ impl Door {
 
     /// A partner's DID, from that or from its name.
     pub(super) async fn partner(&self, given: &str) -> Result<String> {
-        let mut all = self.hub.store.partners(Role::Partner).await?;
-        all.extend(self.hub.store.partners(Role::Issuer).await?);
-        let mut named: Vec<_> = all
-            .into_iter()
-            .filter(|it| it.name.as_deref() == Some(given))
-            .map(|it| it.did)
-            .collect();
-        named.sort();
-        named.dedup();
+        if given.starts_with("did:") || given.starts_with("provider:") {
+            return Ok(given.into());
+        }
         let refuse = |why| {
             Err(Kind::Usage.refuse("unknown_partner", format!("{} {why}", text::quote(given))))
         };
-        match named.as_slice() {
-            _ if given.starts_with("did:") || given.starts_with("provider:") => Ok(given.into()),
+        match self.hub.store.named(given).await?.as_slice() {
             [did] => Ok(did.clone()),
             [] => {
                 refuse("is no partner's name, DID or `provider:NAME`; see `lazaret partner list`")
@@ -119,7 +112,7 @@ async fn list(role: Role, State(Door { hub, .. }): State<Door>) -> Result<Json<V
 }
 
 async fn credentials(State(Door { hub, .. }): State<Door>) -> Result<Json<Vec<Issued>>> {
-    hub.store.credentials().await.map(Json)
+    hub.store.credentials(None).await.map(Json)
 }
 
 async fn standing(
@@ -132,8 +125,7 @@ async fn standing(
     for role in
         [Role::Issuer, Role::Partner].into_iter().filter(|it| role.is_none_or(|role| role == *it))
     {
-        let terms = store.partners(role).await?.into_iter().find(|it| it.did == did);
-        found = terms.map(|terms| (role, terms)).or(found);
+        found = store.terms(role, &did).await?.map(|terms| (role, terms)).or(found);
     }
     let (role, terms) = found.ok_or_else(|| {
         let message = format!("{} has never been admitted", text::quote(&given));
@@ -142,10 +134,8 @@ async fn standing(
     let config = door.config_in_force()?;
     governor.flush().await?;
     let shares = door.shares(&config, role, std::slice::from_ref(&terms)).await?.pop();
-    let mut usage = store.usage_since((Utc::now() - USAGE_SHOWN).date_naive()).await?;
-    usage.retain(|one| one.partner == did);
-    let mut credentials = store.credentials().await?;
-    credentials.retain(|one| one.partner == did);
+    let usage = store.usage_since((Utc::now() - USAGE_SHOWN).date_naive(), Some(&did)).await?;
+    let credentials = store.credentials(Some(&did)).await?;
     let (kind, latest) = (Some("appraisal".into()), Some(APPRAISALS_SHOWN));
     let question = Question { partner: Some(did), kind, latest, ..Question::default() };
     let appraisals = catalog.ask(&question).await?.rows.iter().map(Appraised::of).collect();

@@ -223,13 +223,20 @@ impl Store {
     }
 
     /// By partner and agent, from the start of one day in UTC.
-    pub(crate) async fn usage_since(&self, day: chrono::NaiveDate) -> Result<Vec<Usage>> {
-        let rows = query(
+    pub(crate) async fn usage_since(
+        &self,
+        day: chrono::NaiveDate,
+        partner: Option<&str>,
+    ) -> Result<Vec<Usage>> {
+        let mut rows = query(
             "SELECT partner, agent, tasks, cpu_us, actions, bytes_out, bytes_in, tokens_in,
                     tokens_out, cost
              FROM daily_usage WHERE day >= ?",
             (day.to_string(),),
         );
+        if let Some(partner) = partner {
+            rows.push(" AND partner = ?", (partner,));
+        }
         let mut sums = BTreeMap::<_, Totals>::new();
         for (
             partner,

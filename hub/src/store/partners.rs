@@ -62,6 +62,10 @@ impl Role {
     }
 }
 
+const TERMS: &str = "SELECT did, name, agents, attestation, quota, depth, admitted_at, expires_at,
+                            revoked, revoked_at, submits
+                     FROM partners WHERE role = ?";
+
 type Time = DateTime<Utc>;
 type Text = Option<String>;
 type PartnerRow = (String, Text, String, Text, Text, u8, Time, Time, bool, Option<Time>, String);
@@ -169,24 +173,34 @@ impl Store {
     }
 
     pub(crate) async fn partners(&self, role: Role) -> Result<Vec<Partner>> {
-        let rows = query(
-            "SELECT did, name, agents, attestation, quota, depth, admitted_at, expires_at, revoked,
-                    revoked_at, submits
-             FROM partners WHERE role = ? ORDER BY admitted_at, did",
-            (role.name(),),
-        );
+        let rows = query(format!("{TERMS} ORDER BY admitted_at, did"), (role.name(),));
         self.readers.all(rows).await?.into_iter().map(partner).collect()
+    }
+
+    pub(crate) async fn terms(&self, role: Role, did: &str) -> Result<Option<Partner>> {
+        let row = query(format!("{TERMS} AND did = ?"), (role.name(), did));
+        self.readers.first(row).await?.map(partner).transpose()
+    }
+
+    /// The DIDs of the partners and issuers that have this name.
+    pub(crate) async fn named(&self, name: &str) -> Result<Vec<String>> {
+        let dids = query("SELECT DISTINCT did FROM partners WHERE name = ?", (name,));
+        Ok(self.readers.all(dids).await?)
     }
 
     /// The hub's credentials that had not expired a month ago, since a task can outlive its
     /// credential, and each partner's last. The oldest is first.
-    pub(crate) async fn credentials(&self) -> Result<Vec<Issued>> {
-        let rows = query(
-            "SELECT id, partner, issuer, budget, expires_at, revoked_at FROM credentials
-             WHERE expires_at > ? OR rowid IN (SELECT max(rowid) FROM credentials GROUP BY partner)
-             ORDER BY rowid",
+    pub(crate) async fn credentials(&self, partner: Option<&str>) -> Result<Vec<Issued>> {
+        let mut rows = query(
+            "SELECT id, partner, issuer, budget, expires_at, revoked_at FROM credentials AS it
+             WHERE (expires_at > ?
+                    OR rowid = (SELECT max(rowid) FROM credentials WHERE partner = it.partner))",
             (Utc::now() - chrono::Days::new(31),),
         );
+        if let Some(partner) = partner {
+            rows.push(" AND partner = ?", (partner,));
+        }
+        rows.push(" ORDER BY rowid", ());
         let issued = |(id, partner, issuer, budget, expires, revoked)| Issued {
             id,
             partner,

@@ -2,7 +2,6 @@
 
 use a2a::{Artifact, Task, TaskState};
 use chrono::{DateTime, Utc};
-use lazaret_provenance::Hash;
 use lazaret_provenance::receipt::Call;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -14,6 +13,12 @@ use crate::refusal::Result;
 
 pub(super) const MESSAGE: &str = "message";
 pub(super) const ARTIFACT: &str = "artifact";
+const IN_SCOPE: &str = "FROM tasks WHERE owner = ? AND agent = ?";
+/// The `||` keeps it off the owner's index, which has every task that has ended too.
+const LIVE_IN_SCOPE: &str = "FROM tasks WHERE ended = 0 AND owner || '' = ? AND agent = ?";
+const SUM: &str = "CAST(coalesce(sum(tasks), 0) AS BIGINT)";
+/// With more tasks than this, a partner's or agent's latest are sooner found among everybody's.
+const FEW_TASKS: i64 = 8192;
 
 /// One caller's tasks on one agent.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -98,16 +103,6 @@ pub(super) fn state_name(state: &TaskState) -> sql::Result<String> {
 type Row = (i64, i64, String, String);
 
 impl Store {
-    /// The task and the content's hash with which a caller first used a message id.
-    pub(crate) async fn first_use(
-        &self,
-        scope: &Scope,
-        message_id: &str,
-    ) -> Result<Option<(String, Hash)>> {
-        let find = "SELECT task, content FROM message_ids WHERE owner = ? AND agent = ? AND id = ?";
-        Ok(self.readers.first(query(find, (&scope.owner, &scope.agent, message_id))).await?)
-    }
-
     /// The agent's own id for one of a caller's tasks.
     pub(crate) async fn counterpart_of(&self, scope: &Scope, id: &str) -> Result<Option<String>> {
         let find = "SELECT peer_task FROM tasks WHERE id = ? AND owner = ? AND agent = ?";
@@ -155,9 +150,9 @@ impl Store {
         filter: &Filter,
         most: u32,
     ) -> Result<(Vec<StoredTask>, i64)> {
-        let matching = |columns: &str| -> Result<_> {
-            let select = format!("SELECT {columns} FROM tasks WHERE owner = ? AND agent = ?");
-            let mut select = query(select, (&scope.owner, &scope.agent));
+        let is_live = filter.state.as_ref().is_some_and(|state| !state.is_terminal());
+        let matching = |select: &mut Query, from: &str| -> Result<()> {
+            select.push(from, (&scope.owner, &scope.agent));
             if let Some(context) = &filter.context {
                 select.push(" AND context = ?", (context,));
             }
@@ -167,10 +162,25 @@ impl Store {
             if let Some(since) = filter.updated_since {
                 select.push(" AND updated_at >= ?", (since,));
             }
-            Ok(select)
+            Ok(())
         };
-        let total = self.readers.first(matching("count(*)")?).await?.unwrap_or(0);
-        let mut page = matching("number, updated_at, head, trail")?;
+        let source = if is_live { LIVE_IN_SCOPE } else { IN_SCOPE };
+        let mut count = query("SELECT (SELECT count(*) ", ());
+        if filter.context.is_none() && filter.updated_since.is_none() {
+            // One statement, so that a task which ends meanwhile is counted once.
+            matching(&mut count, LIVE_IN_SCOPE)?;
+            count.push(&format!(") + (SELECT {SUM} "), ());
+            matching(&mut count, "FROM task_counts WHERE owner = ? AND agent = ?")?;
+        } else {
+            matching(&mut count, source)?;
+        }
+        count.push(")", ());
+        let total = self.readers.first(count).await?.unwrap_or(0);
+        if total == 0 {
+            return Ok((Vec::new(), 0));
+        }
+        let mut page = query("SELECT number, updated_at, head, trail ", ());
+        matching(&mut page, source)?;
         if let Some((updated_at, id)) = &filter.after {
             page.push(" AND (updated_at, id) < (?, ?)", (*updated_at, id));
         }
@@ -226,6 +236,8 @@ impl Store {
         }
         if search.live {
             rows.push(" AND ended = 0", ());
+        } else if search.id.is_none() {
+            self.narrow_to_scopes(&mut rows, search).await?;
         }
         rows.push(" ORDER BY number DESC LIMIT ?", (search.limit.unwrap_or(50).min(1000),));
         let read = |(number, id, agent, partner, state, updated, trail): (
@@ -244,6 +256,30 @@ impl Store {
             Ok(TaskRow { number, id, agent, partner, state, ended, updated, root })
         };
         self.readers.all(rows).await?.into_iter().map(read).collect()
+    }
+
+    /// No index of tasks starts with their partner or agent, since every write would pay for it. But
+    /// `task_counts` names their owners, which one does start with.
+    async fn narrow_to_scopes(&self, rows: &mut Query, search: &TaskSearch) -> Result<()> {
+        let (column, value) = match (&search.partner, &search.agent) {
+            (Some(partner), _) => ("partner", partner),
+            (None, Some(agent)) => ("agent", agent),
+            (None, None) => return Ok(()),
+        };
+        let theirs = format!("FROM task_counts WHERE {column} = ?");
+        let ended: Option<i64> =
+            self.readers.first(query(format!("SELECT {SUM} {theirs}"), (value,))).await?;
+        if ended.unwrap_or(0) <= FEW_TASKS {
+            let numbers = format!(
+                " AND number IN (
+                    SELECT number FROM (SELECT DISTINCT owner, agent {theirs}) AS scopes
+                    JOIN tasks USING (owner, agent)
+                    UNION ALL SELECT number FROM tasks WHERE ended = 0
+                )"
+            );
+            rows.push(&numbers, (value,));
+        }
+        Ok(())
     }
 
     /// The tasks that one has started, in order.
