@@ -212,7 +212,8 @@ fn later(events: Subscription, until: Until) -> Events {
 
 /// Ends a stream at its first error, or when the admission no longer holds.
 pub(super) fn while_admitted(admitted: &Admitted, events: Events) -> Events {
-    let (admitted, lapsing) = (Arc::new(admitted.clone()), admitted.clone());
+    let admitted = Arc::new(admitted.clone());
+    let lapsing = admitted.clone();
     let lapsed = Box::pin(async move { lapsing.lapsed().await });
     let guarded = stream::unfold(Some((events, lapsed, admitted)), async |state| {
         let (mut events, mut lapsed, admitted) = state?;
