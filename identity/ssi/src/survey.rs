@@ -21,6 +21,29 @@ static SCOPED: LazyLock<HashSet<&str>> = LazyLock::new(|| {
     terms.filter(|term| term.scoped).map(|term| term.name.as_str()).collect()
 });
 
+/// The keys under which a string may be read as an IRI.
+static OF_IRIS: LazyLock<HashSet<&str>> = LazyLock::new(|| {
+    let terms = BUILT_IN.iter().flat_map(|context| &context.terms).filter(|term| {
+        matches!(term.meaning.as_str(), "@id" | "@type")
+            || matches!(term.coercion.as_deref(), Some("@id" | "@vocab"))
+    });
+    terms.map(|term| term.name.as_str()).chain(["@id", "@set", "@type"]).collect()
+});
+
+/// The processor decodes an IRI's escapes to compare it, and panics unless that gives UTF-8.
+fn check_escapes(iri: &str) -> Result<(), Error> {
+    let mut decoded = Vec::new();
+    for part in iri.as_bytes().split(|byte| *byte == b'%').skip(1) {
+        let escape = part.split_at_checked(2);
+        match escape.and_then(|(digits, rest)| Some((hex::decode(digits).ok()?, rest))) {
+            Some((byte, rest)) => decoded.extend(byte.iter().chain(rest)),
+            None => decoded.push(b'%'),
+        }
+    }
+    let refusal = |_| Error::JsonLd(format!("the escapes in {} are not UTF-8", quote(iri)));
+    String::from_utf8(decoded).map(drop).map_err(refusal)
+}
+
 struct Survey {
     contexts: Meter,
     /// The processor copies the whole active context for each of these.
@@ -54,7 +77,9 @@ impl Survey {
                 self.scopes.add(1)?;
                 for entry in items(value) {
                     self.contexts.add(1)?;
-                    Entry::read(entry)?;
+                    if let Entry::Vocabulary(iri) = Entry::read(entry)? {
+                        check_escapes(iri)?;
+                    }
                 }
                 continue;
             }
@@ -89,6 +114,9 @@ impl Survey {
             Value::String(text) => {
                 self.text.add(text.len())?;
                 self.scopes.add(SCOPED.contains(text.as_str()).into())?;
+                if OF_IRIS.contains(key) {
+                    check_escapes(text)?;
+                }
             }
             Value::Number(number) => self.text.add(number.as_str().len())?,
             Value::Bool(_) => {}

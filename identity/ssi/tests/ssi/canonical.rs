@@ -153,6 +153,25 @@ fn refuses_what_would_not_reach_the_rdf() {
 }
 
 #[test]
+fn an_iri_whose_escapes_are_not_text_never_reaches_the_processor() {
+    for claims in [
+        json!({ "type": "Cr%dential" }),
+        json!({ "p": { "id": "urn:%ff", "q": 1 } }),
+        json!({ "p": { "@id": "urn:%c3/%a9", "q": 1 } }),
+        json!({ "p": { "@value": "a", "@type": "urn:%c3" } }),
+        json!({ "@context": { "@vocab": "urn:%ff" }, "p": 1 }),
+    ] {
+        refused(canonical(&about(claims)), "not UTF-8");
+    }
+    for issuer in [json!("urn:%ff"), json!({ "@set": ["urn:%ff"] })] {
+        let mut document = about(json!({ "p": 1 }));
+        document["issuer"] = issuer;
+        refused(canonical(&document), "not UTF-8");
+    }
+    canonical(&about(json!({ "type": "urn:caf%C3%A9", "p": "50%dead" }))).unwrap();
+}
+
+#[test]
 fn refuses_a_number_that_a_double_would_round() {
     for number in
         ["9007199254740993", "1.00000000000000000001", "0.30000000000000004", "1e400", "1e-400"]
