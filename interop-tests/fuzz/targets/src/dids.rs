@@ -21,6 +21,7 @@ fn dids() -> Seeds {
         Did::of(p256.public()).to_string(),
         format!("did:jwk:{}", base64url(key(1).public_jwk().to_string())),
         "did:web:a.example%3A8443:b:c%20d".into(),
+        "did:wba:a.b:.c".into(),
         bound().0.to_string(),
     ])
 }

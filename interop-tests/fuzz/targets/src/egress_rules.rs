@@ -8,7 +8,10 @@ use crate::{Parser, Seeds, round_trip, text, texts};
 
 pub(crate) const PARSERS: &[Parser] = &[
     (|| texts(RULES), |input| round_trip::<Rule>(input).map(drop)),
-    (|| texts(REQUESTS), |input| request(text(input)?).map(drop)),
+    (
+        || texts(REQUESTS.iter().chain(&["GET http://a/..b"])),
+        |input| request(text(input)?).map(drop),
+    ),
     (matches, both_allow),
     (|| texts(["sk-a/b c%d\n{\"a\":\"sk-a\\/b+c%25\\u0064\"} c2stYS9iIGMlZA=="]), scrubbed),
 ];
@@ -24,7 +27,9 @@ const REQUESTS: [&str; 3] = [
 /// The normal form is stable, cannot climb, and is allowed by the rule that quotes it.
 fn request(line: &str) -> Option<Target> {
     let target = Target::parse(line).ok()?;
-    let again = Target::parse(&format!("{} {}", target.method(), target.logged_url())).ok()?;
+    // Escaping can take a path over the limit.
+    (target.logged_url().len() < 8000).then_some(())?;
+    let again = Target::parse(&format!("{} {}", target.method(), target.logged_url())).unwrap();
     assert_eq!((again.logged_url(), again.form()), (target.logged_url(), target.form()));
     if target.form() == Form::Http {
         let path = target.url().path().to_ascii_lowercase();

@@ -7,14 +7,16 @@ use serde_json::{Map, Value};
 use crate::{Parser, credentials, texts};
 
 pub(crate) const PARSERS: &[Parser] = &[
-    (|| texts([MIXED, "\u{feff} 1.0E+2"]), strict),
+    (|| texts([MIXED, r#"{"a":1,"b":2}"#, "\u{feff} 1.0E+2"]), strict),
     (|| texts([MIXED]), canonical),
-    (|| texts([credentials::unsigned(), LINKED.parse().unwrap()]), linked_data),
 ];
+/// A target of its own, since it is far slower.
+pub(crate) const LINKED_DATA: &[Parser] =
+    &[(|| texts([credentials::unsigned(), LINKED.parse().unwrap()]), linked_data)];
 
 const MIXED: &str = r#"{"a":[1,-0.5e3,1e21,null,true],"\u0062":{"a":"\"é\ud83d\ude00:"},"":[[]]}"#;
 const LINKED: &str = r#"{"@context":{"@vocab":"urn:v:"},"@type":"T","a":[{"b":1.5},{"b":1.5}],
-    "c":{"@id":"urn:c","d":[true,"e",7]}}"#;
+    "c":{"@id":"urn:c%C3%A9","d":[true,"e",7]}}"#;
 
 /// How many members it has in all, and how deep it goes.
 fn shape(value: &Value) -> (usize, usize) {

@@ -36,7 +36,7 @@ use serde_json::Value;
 type Parser = (fn() -> Seeds, fn(&[u8]) -> Option<()>);
 type Seeds = Vec<Vec<u8>>;
 
-const TARGETS: [(&str, &[Parser]); 13] = [
+const TARGETS: [(&str, &[Parser]); 14] = [
     ("agent_cards", agent_cards::PARSERS),
     ("credentials", credentials::PARSERS),
     ("dids", dids::PARSERS),
@@ -45,6 +45,7 @@ const TARGETS: [(&str, &[Parser]); 13] = [
     ("gpu_evidence", gpu_evidence::PARSERS),
     ("guest_messages", guest_messages::PARSERS),
     ("json", json::PARSERS),
+    ("linked_data", json::LINKED_DATA),
     ("log_bundles", log_bundles::PARSERS),
     ("names", names::PARSERS),
     ("request_signatures", request_signatures::PARSERS),
