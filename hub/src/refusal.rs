@@ -3,6 +3,7 @@
 
 use std::borrow::Cow;
 use std::fmt::Display;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -42,6 +43,9 @@ pub(crate) struct Refusal {
     pub(crate) kind: Kind,
     pub(crate) code: Cow<'static, str>,
     pub(crate) message: String,
+    /// The seconds after which the same request may pass, or 0 if that is not known.
+    #[serde(default)]
+    pub(crate) wait: u32,
 }
 
 pub(crate) type Result<T, E = Refusal> = std::result::Result<T, E>;
@@ -52,11 +56,21 @@ impl Kind {
         code: impl Into<Cow<'static, str>>,
         message: impl Display,
     ) -> Refusal {
-        Refusal { kind: self, code: code.into(), message: message.to_string() }
+        Refusal { kind: self, code: code.into(), message: message.to_string(), wait: 0 }
     }
 }
 
 impl Refusal {
+    /// Says how long its cause will last.
+    pub(crate) fn lasting(self, left: Duration) -> Self {
+        Self { wait: left.as_secs().saturating_add(1).try_into().unwrap_or(u32::MAX), ..self }
+    }
+
+    /// The seconds after which to try again, if that can help.
+    pub(crate) fn retry_after(&self) -> Option<u32> {
+        matches!(self.kind, Kind::Busy | Kind::Quota).then_some(self.wait.max(1))
+    }
+
     /// A fault of the hub's own. The cause goes to the operator, never to the caller.
     pub(crate) fn internal(cause: impl Display) -> Self {
         tracing::error!("{cause}");

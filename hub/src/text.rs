@@ -1,13 +1,29 @@
 //! Text from outside: reading it as people save it, and showing it without letting it act.
 
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 
 use crate::refusal::{Refusal, Result};
 
+/// Room for the largest receipt.
+const LARGEST_FILE: u64 = 512 << 20;
+
 /// Reads a text file in UTF-8 or, as Windows shells write it, UTF-16, less any byte order mark.
 pub(crate) fn read(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path).map_err(|error| Refusal::file(path, error))?;
+    let bytes = read_bytes(path).map_err(|error| Refusal::file(path, error))?;
     decode(bytes).ok_or_else(|| Refusal::file(path, "it is not Unicode text; save it as UTF-8"))
+}
+
+fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
+    let fits = |size| match size <= LARGEST_FILE {
+        true => Ok(size as usize),
+        false => Err(io::Error::other("it is larger than 512 MiB")),
+    };
+    let file = File::open(path)?;
+    let mut bytes = Vec::with_capacity(fits(file.metadata()?.len())?);
+    // A pipe or a device does not know its size.
+    fits(file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)? as u64).map(|_| bytes)
 }
 
 pub(crate) fn decode(bytes: Vec<u8>) -> Option<String> {

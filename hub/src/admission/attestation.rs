@@ -175,6 +175,7 @@ impl Admission {
     }
 
     pub(super) async fn new_nonce(&self, who: &Identified) -> Result<Challenge> {
+        self.rates.take_nonce(&who.terms.partner, who.caller.subject())?;
         let nonce = hex::encode(lazaret_identity::random::<32>().map_err(Refusal::internal)?);
         let expires = Utc::now().trunc_subsecs(0) + NONCE_LIFETIME;
         self.store.issue_nonce(nonce.clone(), who.caller.key(Some(&who.terms)), expires).await?;

@@ -1,5 +1,5 @@
-//! How often callers may be admitted. A lone hub does not store the counts, so a restart begins
-//! them again.
+//! How often callers may be admitted, and be given nonces. A lone hub does not store the counts, so
+//! a restart begins them again.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
@@ -16,11 +16,41 @@ use crate::store::{Allowance, Span, Store};
 /// Whose count it is, by kind and name, and its period.
 type Key = (&'static str, String, Duration);
 
-/// The requests so far, and when that count ends.
+/// Each nonce is stored. In a minute, one caller gets this many, and all of a partner's callers this.
+const NONCES: [u32; 2] = [600, 6000];
+const MINUTE: Duration = Duration::from_secs(60);
+
 #[derive(Debug, Default)]
-pub(super) struct Rates(Mutex<HashMap<Key, (u64, Instant)>>);
+pub(super) struct Rates {
+    /// The requests so far, and when that count ends.
+    requests: Mutex<HashMap<Key, (u64, Instant)>>,
+    nonces: Mutex<HashMap<String, Nonces>>,
+}
+
+/// What a partner has been given in its present minute.
+#[derive(Debug)]
+struct Nonces {
+    ends: Instant,
+    all: u32,
+    by_caller: HashMap<String, u32>,
+}
 
 impl Rates {
+    pub(super) fn take_nonce(&self, partner: &str, caller: &str) -> Result<()> {
+        let (mut partners, now) =
+            (self.nonces.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        partners.retain(|_, given| given.ends > now);
+        let none = || Nonces { ends: now + MINUTE, all: 0, by_caller: HashMap::new() };
+        let (given, [each, all]) = (partners.entry(partner.into()).or_insert_with(none), NONCES);
+        if given.all >= all || given.by_caller.get(caller).is_some_and(|own| *own >= each) {
+            let message = format!("a caller gets {each} nonces a minute, and a partner {all}");
+            return Err(Kind::Quota.refuse("too_many_nonces", message).lasting(given.ends - now));
+        }
+        given.all += 1;
+        *given.by_caller.entry(caller.into()).or_default() += 1;
+        Ok(())
+    }
+
     /// A request that its partner's rate refuses does not count against the agent's, so one
     /// partner can take no more of that than its own allows.
     pub(super) async fn take(
@@ -48,7 +78,7 @@ impl Rates {
             let (most, seconds) = (&cap.written, left.as_secs() + 1);
             let message =
                 format!("the {whose}'s budget allows {most} requests; try again in {seconds}s");
-            Err(Kind::Quota.refuse("rate_limited", message))
+            Err(Kind::Quota.refuse("rate_limited", message).lasting(left))
         };
         if store.is_shared() && !caps.is_empty() {
             let allowance = |((whose, name, period), cap): &(Key, &Cap)| Allowance {
@@ -61,7 +91,7 @@ impl Rates {
             let used_up = used_up.and_then(|(at, ends)| Some((caps.get(at)?, left(ends))));
             return used_up.map_or(Ok(()), |(cap, left)| refuse(cap, left));
         }
-        let mut counts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut counts = self.requests.lock().unwrap_or_else(PoisonError::into_inner);
         for one @ (key, cap) in &caps {
             let (used, ends) =
                 counts.get(key).copied().filter(|(_, ends)| *ends > now).unwrap_or((0, now));
@@ -75,5 +105,20 @@ impl Rates {
             (*used, *ends) = if *ends > now { (*used + 1, *ends) } else { (1, now + period) };
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn new_callers_get_a_partner_no_more_nonces_until_its_minute_ends() {
+        let rates = Rates::default();
+        let given = (0..9999).filter(|n| rates.take_nonce("flood", &n.to_string()).is_ok());
+        assert_eq!(given.count(), 6000);
+        assert!(rates.take_nonce("quiet", "0").is_ok());
+        tokio::time::advance(MINUTE).await;
+        assert!(rates.take_nonce("flood", "0").is_ok());
     }
 }

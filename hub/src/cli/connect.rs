@@ -84,8 +84,10 @@ impl Connect {
 
         let mut stop = Stop::catch()?;
         output.ready(&json!({ "url": shown }), ready);
+        let router = router.layer(axum::middleware::map_request(listener::keep));
+        let room = listener::Room::of(MOST_CONNECTIONS);
         tokio::select! {
-            () = listener::serve(socket, || None, router, MOST_CONNECTIONS, CancellationToken::new()) => {}
+            () = listener::serve(socket, || None, router, room, CancellationToken::new()) => {}
             () = stop.requested() => {}
         }
         Ok(())

@@ -187,8 +187,10 @@ pub(crate) struct HubLimits {
     pub(crate) request: Size,
     /// Tasks that have not ended, running or waiting.
     pub(crate) tasks: NonZeroU32,
-    /// Open connections. Past it, a new one waits.
+    /// Open connections, and open requests and streams.
     pub(crate) connections: NonZeroU32,
+    /// The memory for open requests. Replies that have not been sent may take as much again.
+    pub(crate) buffers: Size,
 }
 
 impl Default for Config {
@@ -252,7 +254,8 @@ impl Default for Config {
 impl Default for HubLimits {
     fn default() -> Self {
         let count = |n| NonZeroU32::new(n).unwrap_or(NonZeroU32::MIN);
-        Self { request: Size(16 << 20), tasks: count(1024), connections: count(16_384) }
+        let (request, buffers) = (Size(16 << 20), Size(512 << 20));
+        Self { request, tasks: count(1024), connections: count(16_384), buffers }
     }
 }
 
@@ -444,6 +447,10 @@ impl Config {
         }
         if self.limits.request.0 > LARGEST_REQUEST {
             return Err(self.source.mistake(&["limits", "request"], "it can be 128MiB at most"));
+        }
+        if self.limits.buffers.0 < 4 * self.limits.request.0.max(1 << 20) {
+            let least = "it must be at least 4MiB, and four times limits.request";
+            return Err(self.source.mistake(&["limits", "buffers"], least));
         }
         Ok(())
     }

@@ -175,10 +175,11 @@ async fn same_origin(State(gate): State<Arc<Gate>>, request: Request, next: Next
 
 async fn signed_in(
     State(gate): State<Arc<Gate>>,
-    mut request: Request,
+    request: Request,
     next: Next,
 ) -> Result<Response> {
     let session = gate.session(request.headers())?;
+    let mut request = crate::server::listener::keep(request).await?;
     request.headers_mut().remove(header::COOKIE);
     request.headers_mut().remove(CSRF);
     request.extensions_mut().insert(session.operator.clone());

@@ -77,7 +77,13 @@ pub(crate) async fn serve(
     let _ = hub.console.url.set(opened.as_ref().map(|(.., url)| url.clone()).map_err(Clone::clone));
     let Ok((socket, router, _)) = opened else { return };
     let tls = || reloader.operators_tls();
-    let serving = listener::serve(socket, tls, router, MOST_CONNECTIONS, CancellationToken::new());
+    let serving = listener::serve(
+        socket,
+        tls,
+        router,
+        listener::Room::of(MOST_CONNECTIONS),
+        CancellationToken::new(),
+    );
     let following = async {
         let mut changes = hub.admission.changes();
         loop {

@@ -27,7 +27,7 @@ impl From<Refusal> for Denied {
 }
 
 /// A refusal as an agent meets it. The hub's own faults are no denial.
-pub(super) fn veto(Refusal { kind, code, message }: Refusal) -> Veto {
+pub(super) fn veto(Refusal { kind, code, message, .. }: Refusal) -> Veto {
     match kind {
         Kind::Busy | Kind::Internal => Veto::record_failed(),
         Kind::Quota => Veto::new(code, message).with_status(http::StatusCode::TOO_MANY_REQUESTS),

@@ -186,14 +186,30 @@ impl Subject {
     }
 }
 
+/// `free` of the hub's `most` places for tasks are left beside a new one. The last quarter are not for
+/// a partner that has `held` more than that, or over three times what is left.
+fn check_share(held: u32, (free, most): (usize, usize)) -> Result<()> {
+    if free < most / 4 && held as usize > (most / 4).min(3 * free) {
+        let message = "the hub is nearly full, and keeps the rest for partners with fewer tasks";
+        return Err(Kind::Quota.refuse("too_many_tasks", message));
+    }
+    Ok(())
+}
+
 impl Governor {
-    /// A new task's mandate, unless it would pass a budget. `free` of the hub's `most` places for
-    /// tasks are left beside its own, and the last quarter are not for whoever has more than that.
+    /// Refuses a flood before anything has been prepared for it. [`Self::mandate`] has the last word.
+    pub(crate) fn foresee_room(&self, caller: &Caller, room: (usize, usize)) -> Result<()> {
+        let [of_partners, _] = &self.books().live;
+        let held = of_partners.get(caller.partner.as_deref().unwrap_or(&caller.kind));
+        check_share(held.copied().unwrap_or(0), room)
+    }
+
+    /// A new task's mandate, unless it would pass a budget or its partner's share of the `room`.
     pub(crate) fn mandate(
         self: &Arc<Self>,
         of: Subject,
         labels: Labels,
-        (free, most): (usize, usize),
+        room: (usize, usize),
     ) -> Result<Arc<Mandate>> {
         let (config, mut books) = (of.rulebook.now(), self.books());
         for ((whose, name, budget), live) in of.shared_budgets(&config).into_iter().zip(&books.live)
@@ -204,10 +220,8 @@ impl Governor {
                     format!("the {whose}'s budget allows {most} tasks at once; try again");
                 return Err(Kind::Quota.refuse("too_many_tasks", message));
             }
-            if whose == "partner" && free < most / 4 && held as usize > most / 4 {
-                let message =
-                    "the hub is nearly full, and keeps the rest for partners with fewer tasks";
-                return Err(Kind::Quota.refuse("too_many_tasks", message));
+            if whose == "partner" {
+                check_share(held, room)?;
             }
         }
         let any_time = Charge { cpu: 1, ..Charge::default() };

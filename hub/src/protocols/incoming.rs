@@ -1,5 +1,6 @@
 //! Reads a request whole, within its limits, into the form that admission checks.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
@@ -7,19 +8,23 @@ use bytes::{Bytes, BytesMut};
 use http::{HeaderMap, Method, Uri, header};
 use http_body_util::BodyExt;
 use lazaret_identity::request_signature;
-use tokio::sync::Semaphore;
 
-use super::Front;
-use crate::admission::Inbound;
+use super::{Front, parsed};
+use crate::admission::{Admitted, Inbound};
 use crate::agents::{Agent, FromSandbox};
 use crate::providers::ClientChain;
-use crate::refusal::{Kind, Result};
+use crate::refusal::{Kind, Refusal, Result};
+use crate::server::listener::{Share, Ticket};
 
-/// More than this is read only for a caller whose head would be admitted.
+/// More than this, as sent or once parsed, is held only for a caller whose head would be admitted.
 const SMALL_BODY: usize = 64 * 1024;
+const SMALL_PARSED: usize = 256 * 1024;
 const BODY_DEADLINE: Duration = Duration::from_secs(60);
-/// The bytes of all large bodies that are still arriving.
-static ARRIVING: Semaphore = Semaphore::const_new(512 << 20);
+/// What a request takes beside its headers and its body.
+const OVERHEAD: usize = 4096;
+/// Whom a request counts against if it has no credential, and until its head has been looked at.
+const ANONYMOUS: &str = "anonymous";
+const UNSCREENED: &str = "";
 
 #[derive(Debug)]
 pub(super) struct Incoming {
@@ -29,6 +34,10 @@ pub(super) struct Incoming {
     pub(super) body: Bytes,
     certificate: Option<ClientChain>,
     pub(super) sandbox: Option<FromSandbox>,
+    /// A call from a sandbox has neither, since it does not come through a listener.
+    ticket: Option<Ticket>,
+    memory: Option<Share>,
+    is_screened: bool,
 }
 
 /// Who may send a large body with no credential.
@@ -54,6 +63,7 @@ impl Incoming {
         let target = front.site.target(host, path).parse();
         let target = target.map_err(|error| Kind::InvalidRequest.refuse("invalid_url", error))?;
         let certificate = head.extensions.get().cloned();
+        let ticket = head.extensions.get::<Ticket>().cloned();
         let mut incoming = Self {
             method: head.method,
             target,
@@ -61,6 +71,9 @@ impl Incoming {
             body: Bytes::new(),
             certificate,
             sandbox: head.extensions.get().cloned(),
+            memory: ticket.as_ref().map(|ticket| ticket.memory(UNSCREENED)),
+            ticket,
+            is_screened: false,
         };
 
         let slow = |_| {
@@ -69,57 +82,99 @@ impl Incoming {
                 format!("the body did not arrive within {BODY_DEADLINE:?}"),
             )
         };
-        incoming.body =
-            tokio::time::timeout(BODY_DEADLINE, incoming.collect(front, audience, body))
-                .await
-                .map_err(slow)??;
-        Ok(incoming)
+        let collecting = incoming.collect(front, audience, body);
+        let body = tokio::time::timeout(BODY_DEADLINE, collecting).await.map_err(slow)??;
+        Ok(Self { body, ..incoming })
     }
 
     async fn collect(
-        &self,
+        &mut self,
         front: &Front,
         audience: Audience<'_>,
         mut body: Body,
     ) -> Result<Bytes> {
         let (limit, announced) = (front.site.config.limits.request.0, body.size_hint().lower());
-        let (mut whole, mut held) = (BytesMut::new(), None);
+        let headers = self.headers.iter().map(|(name, value)| name.as_str().len() + value.len());
+        let head = OVERHEAD + headers.sum::<usize>() + self.target.query().map_or(0, str::len);
+        let (mut whole, mut chunk) = (BytesMut::new(), Bytes::new());
         loop {
-            let size = announced.max(whole.len() as u64);
+            let size = announced.max((whole.len() + chunk.len()) as u64);
             if size > limit {
                 let message = format!("the request is larger than {limit} bytes (limits.request)");
                 return Err(Kind::TooLarge.refuse("request_too_large", message));
             }
-            if size > SMALL_BODY as u64 && held.is_none() && self.sandbox.is_none() {
-                let (agent, open) = match audience {
-                    Audience::Partners => (None, false),
-                    Audience::Agent(agent) => (Some(agent), agent.config.public),
-                    Audience::AnyAgent => {
-                        (None, front.site.agents().any(|agent| agent.config.public))
-                    }
-                };
-                front.hub.admission.screen(&front.site, agent, open, self.signed()).await?;
-                held = ARRIVING.try_acquire_many(0).ok();
-            }
-            let Some(frame) = body.frame().await else { return Ok(whole.freeze()) };
+            let size = size as usize;
+            self.hold(front, audience, head + size, size > SMALL_BODY).await?;
+            whole.reserve(size - whole.len());
+            whole.extend_from_slice(&std::mem::take(&mut chunk));
+            let Some(frame) = body.frame().await else { break };
             let frame =
                 frame.map_err(|error| Kind::InvalidRequest.refuse("incomplete_request", error))?;
-            let chunk = frame.into_data().unwrap_or_default();
-            if let Some(held) = &mut held {
-                let busy = |_| {
-                    Kind::Busy.refuse(
-                        "too_many_uploads",
-                        "too many large requests are arriving; try again",
-                    )
-                };
-                held.merge(
-                    ARRIVING
-                        .try_acquire_many(chunk.len().try_into().unwrap_or(u32::MAX))
-                        .map_err(busy)?,
-                );
-            }
-            whole.extend_from_slice(&chunk);
+            chunk = frame.into_data().unwrap_or_default();
         }
+        let parsed = parsed::weight(&whole);
+        let (all, most) = (head + whole.len() + parsed, front.site.config.limits.buffers.0);
+        if all as u64 > most {
+            let message = format!("parsed, it would take over {most} bytes (limits.buffers)");
+            return Err(Kind::TooLarge.refuse("request_too_large", message));
+        }
+        self.hold(front, audience, all, parsed > SMALL_PARSED).await?;
+        Ok(whole.freeze())
+    }
+
+    /// Counts this much memory for as long as the request is kept. Small ones draw on one share,
+    /// which spares them a second check of their heads unless a flood has used that up.
+    async fn hold(
+        &mut self,
+        front: &Front,
+        audience: Audience<'_>,
+        bytes: usize,
+        is_large: bool,
+    ) -> Result<()> {
+        let Some(memory) = &mut self.memory else { return Ok(()) };
+        if self.is_screened {
+            return memory.grow_to(bytes).map_err(crowded);
+        }
+        if !is_large && memory.grow_to(bytes).is_ok() {
+            return Ok(());
+        }
+        // Boxed, since every request holds this future and few come here.
+        Box::pin(self.screen(front, audience, bytes, is_large)).await
+    }
+
+    /// Moves the request to the share of whoever its head names.
+    async fn screen(
+        &mut self,
+        Front { hub, site }: &Front,
+        audience: Audience<'_>,
+        bytes: usize,
+        is_large: bool,
+    ) -> Result<()> {
+        let Some(ticket) = &self.ticket else { return Ok(()) };
+        let (agent, open) = match audience {
+            Audience::Partners => (None, false),
+            Audience::Agent(agent) => (Some(agent), agent.config.public),
+            Audience::AnyAgent => (None, site.agents().any(|agent| agent.config.public)),
+        };
+        let partner = hub.admission.screen(site, agent, open || !is_large, self.signed()).await?;
+        // A stranger's small request may be good, as one for a token is, so it is told to try again.
+        let whose = partner.as_deref().or(open.then_some(ANONYMOUS));
+        let whose = whose.ok_or_else(|| crowded(Kind::Busy))?;
+        let mut memory = ticket.memory(whose);
+        memory.grow_to(bytes).map_err(crowded)?;
+        ticket.admit(whose)?;
+        (self.memory, self.is_screened) = (Some(memory), true);
+        Ok(())
+    }
+
+    /// Admits it to an agent, as one of its partner's open requests.
+    pub(super) async fn admit(&self, front: &Front, agent: &Arc<Agent>) -> Result<Admitted> {
+        let admitted = front.hub.admission.admit(&front.site, agent, self.signed()).await?;
+        if let Some(ticket) = &self.ticket {
+            let counted = ticket.admit(admitted.partner().unwrap_or(ANONYMOUS));
+            counted.inspect_err(|refusal| crate::telemetry::metrics::refused(&refusal.code))?;
+        }
+        Ok(admitted)
     }
 
     pub(super) fn signed(&self) -> Inbound<'_> {
@@ -141,4 +196,9 @@ impl Incoming {
             .trim()
             .to_ascii_lowercase()
     }
+}
+
+fn crowded(kind: Kind) -> Refusal {
+    crate::telemetry::metrics::refused("too_many_uploads");
+    kind.refuse("too_many_uploads", "too much is being sent at once (limits.buffers); try again")
 }

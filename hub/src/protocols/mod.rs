@@ -8,6 +8,7 @@ mod evidence;
 mod incoming;
 mod mcp;
 mod oauth;
+mod parsed;
 mod plain;
 pub(crate) mod problem;
 mod provenance;

@@ -93,11 +93,13 @@ fn failure(error: &str, refusal: &Refusal) -> Response {
     };
     let allowed = |c| if matches!(c, ' '..='~') && !matches!(c, '"' | '\\') { c } else { '?' };
     let description: String = refusal.message.chars().map(allowed).collect();
-    (
-        status,
-        private(json!({ "error": error, "error_description": description, "code": refusal.code })),
-    )
-        .into_response()
+    let body = json!({ "error": error, "error_description": description, "code": refusal.code });
+    let mut response = (status, private(body)).into_response();
+    if status == StatusCode::SERVICE_UNAVAILABLE {
+        let seconds = refusal.retry_after().unwrap_or(1);
+        response.headers_mut().insert(header::RETRY_AFTER, seconds.into());
+    }
+    response
 }
 
 struct Form(Vec<(String, String)>);

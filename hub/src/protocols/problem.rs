@@ -60,7 +60,13 @@ pub(super) fn grpc(refusal: &Refusal) -> Status {
     let ((reason, domain), (.., code)) = (reason(refusal), row(refusal.kind));
     let details =
         ErrorDetails::with_error_info(reason, domain, [("code".into(), refusal.code.to_string())]);
-    Status::with_error_details(code, &refusal.message, details)
+    let mut status = Status::with_error_details(code, &refusal.message, details);
+    if let Some(seconds) = refusal.retry_after() {
+        // The second is the one that gRPC's own retries obey.
+        status.metadata_mut().insert("retry-after", seconds.into());
+        status.metadata_mut().insert("grpc-retry-pushback-ms", (1000 * u64::from(seconds)).into());
+    }
+    status
 }
 
 /// A whole JSON-RPC response that carries the refusal.
@@ -116,7 +122,9 @@ fn respond(status: u16, refusal: &Refusal, body: Value) -> Response {
             (header::WWW_AUTHENTICATE, "Bearer realm=\"lazaret\", error=\"invalid_token\"".into())
         }
         StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer realm=\"lazaret\"".into()),
-        StatusCode::SERVICE_UNAVAILABLE => (header::RETRY_AFTER, "1".into()),
+        StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => {
+            (header::RETRY_AFTER, refusal.retry_after().unwrap_or(1).to_string())
+        }
         _ => return response,
     };
     response.headers_mut().extend(HeaderValue::try_from(value).ok().map(|value| (name, value)));

@@ -34,9 +34,9 @@ async fn own_task(
     (agent, task): &(String, String),
     request: Request,
 ) -> Result<Incoming> {
-    let (Front { hub, site }, agent) = (front, front.site.agent(agent)?);
+    let (hub, agent) = (&front.hub, front.site.agent(agent)?);
     let request = Incoming::read(front, Audience::Partners, request).await?;
-    let admitted = hub.admission.admit(site, agent, request.signed()).await?;
+    let admitted = request.admit(front, agent).await?;
     hub.tasks.find(&admitted, task, Detail::NONE).await?;
     if !agent.config.gives_receipts() {
         return Err(

@@ -53,12 +53,13 @@ impl Lane {
     pub(super) fn count(&self, credential: &str) -> Result<()> {
         let mut counts = self.counts.lock().unwrap_or_else(PoisonError::into_inner);
         counts.retain(|_, (start, _)| start.elapsed() < MINUTE);
-        let (_, count) = counts.entry(credential.into()).or_insert((Instant::now(), 0));
+        let (start, count) = counts.entry(credential.into()).or_insert((Instant::now(), 0));
         *count = count.saturating_add(1);
         if *count > FETCHES {
+            let left = MINUTE.saturating_sub(start.elapsed());
             let message =
                 "this credential's delegations name too many DIDs and lists; try in a minute";
-            return Err(Kind::Quota.refuse("too_many_fetches", message));
+            return Err(Kind::Quota.refuse("too_many_fetches", message).lasting(left));
         }
         Ok(())
     }

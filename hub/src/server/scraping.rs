@@ -58,5 +58,12 @@ pub(super) async fn serve(hub: Arc<Hub>, reloader: Arc<Reloader>, socket: TcpLis
         Ok(crate::operator::scrape(hub, &reloader).await)
     };
     let router = Router::new().route("/metrics", get(scrape));
-    listener::serve(socket, || None, router, MOST_CONNECTIONS, CancellationToken::new()).await;
+    listener::serve(
+        socket,
+        || None,
+        router,
+        listener::Room::of(MOST_CONNECTIONS),
+        CancellationToken::new(),
+    )
+    .await;
 }

@@ -94,10 +94,12 @@ impl Allowance {
     pub(crate) fn refusal(&self, ends: DateTime<Utc>) -> Refusal {
         let most = self.most;
         match &self.span {
-            Span::Every(_) => Kind::Quota.refuse(
-                "quota_exceeded",
-                format!("the quota of {most} tasks is used up until {}", ends.format("%FT%TZ")),
-            ),
+            Span::Every(_) => Kind::Quota
+                .refuse(
+                    "quota_exceeded",
+                    format!("the quota of {most} tasks is used up until {}", ends.format("%FT%TZ")),
+                )
+                .lasting((ends - Utc::now()).to_std().unwrap_or_default()),
             Span::Credential(_, ends) if *ends <= Utc::now() => Kind::Unauthenticated
                 .refuse("credential_expired", "the credential has just expired"),
             Span::Credential(id, _) => {

@@ -89,7 +89,7 @@ impl Exchange {
                 let trace = crate::telemetry::trace::Context::of(&request.headers);
                 admitted.await.map(|admitted| admitted.traced(trace))
             }
-            None => hub.admission.admit(site, agent, request.signed()).await,
+            None => request.admit(&self.front, agent).await,
         };
         self.must_attest = admitted.as_ref().is_err_and(|refusal| refusal.code.contains("attest"));
         let (admitted, call) = (admitted?, call?);

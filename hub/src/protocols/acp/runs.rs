@@ -80,7 +80,7 @@ pub(super) async fn create(State(front): State<Front>, request: Request) -> Answ
     let name = body.get("agent_name").and_then(Value::as_str);
     let name = name.ok_or_else(|| Refusal::invalid_params("name the agent in `agent_name`"))?;
     let agent = front.site.agent(name)?;
-    let admitted = front.hub.admission.admit(&front.site, agent, request.signed()).await?;
+    let admitted = request.admit(&front, agent).await?;
 
     let Creation { session_id, session, input, mode } =
         serde_json::from_value(body).map_err(Refusal::invalid_params)?;
@@ -139,7 +139,7 @@ impl Exchange {
         let agent = front.site.agents().find(|agent| belongs_to(id, &agent.name));
         let agent = agent.ok_or_else(|| not_found(id))?;
         let request = Incoming::read(&front, Audience::Agent(agent), request).await?;
-        let admitted = front.hub.admission.admit(&front.site, agent, request.signed()).await?;
+        let admitted = request.admit(&front, agent).await?;
         Ok(Self { front, admitted, request })
     }
 

@@ -70,7 +70,7 @@ async fn respond(front: &Front, name: &str, request: Request, frame: &mut Frame)
         return capabilities(front, name);
     }
     // Admission comes first, so that a stranger learns nothing from how its call is refused.
-    let admitted = hub.admission.admit(site, agent, request.signed()).await?;
+    let admitted = request.admit(front, agent).await?;
     let call = asked.and_then(|(method, params)| Call::read(&method, params))?;
     if let Some(token) = hub.admission.token_for(site, &admitted).await? {
         frame.headers.insert("authentication-info", authentication_info(&token)?);

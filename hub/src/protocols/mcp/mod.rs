@@ -131,7 +131,7 @@ impl Exchange {
     async fn admit(&self, request: &Incoming) -> Result<Offer> {
         let Front { hub, site } = &self.front;
         if let Some(agent) = &self.agent {
-            let admitted = hub.admission.admit(site, agent, request.signed()).await?;
+            let admitted = request.admit(&self.front, agent).await?;
             return Ok(Offer::One(admitted.into()));
         }
         let usable = hub.admission.usable(site, request.signed()).await?;
