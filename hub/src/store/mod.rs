@@ -9,6 +9,7 @@ mod copy;
 mod editions;
 mod effects;
 mod erasure;
+mod first_use;
 mod homes;
 mod index;
 mod kept;
@@ -82,6 +83,7 @@ pub(crate) struct Store {
     queued: Arc<Notify>,
     spending: Arc<single_use::Spending>,
     known: Arc<kept::Known>,
+    lookups: Arc<first_use::Lookups>,
     restored: Option<DateTime<Utc>>,
     _spender: Arc<AbortOnDropHandle<()>>,
 }
@@ -111,6 +113,7 @@ impl Store {
             _spender: Arc::new(AbortOnDropHandle::new(spender)),
             queued: Arc::default(),
             known: Arc::default(),
+            lookups: Arc::default(),
         })
     }
 
