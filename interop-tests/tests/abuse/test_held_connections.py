@@ -4,8 +4,8 @@ import time
 
 import pytest
 from bare_http import RESET, head, over_http2
-
 from benchmarks.memory import mebibytes
+
 from harness.hub import eventually
 from harness.partner import Caller, envelope, message, refusal, state
 
