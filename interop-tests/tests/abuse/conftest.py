@@ -23,7 +23,7 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def capped(module_hub, site):
-    def start(limits, mebibytes=256):
+    def start(limits, mebibytes=512):
         hub = module_hub(f'{limits}\n{LOOPBACK}\nca_files = ["{site.ca}"]\n{AGENTS}{GUARDED}')
         # Each thread's stack counts against the cap, so their number must not follow the machine's.
         hub.launcher = ["env", "TOKIO_WORKER_THREADS=2", "prlimit", f"--data={mebibytes << 20}"]

@@ -17,7 +17,7 @@ from harness.website import Member, attempt
 @pytest.fixture(scope="module")
 def bomb():
     """More zeros than the hub has memory for."""
-    return gzip.compress(bytes(10 << 20)) * 30
+    return gzip.compress(bytes(10 << 20)) * 60
 
 
 def field(number, content):
