@@ -6,7 +6,7 @@ use std::sync::Arc;
 use a2a::{Artifact, Message, StreamResponse, Task, TaskStatus};
 use lazaret_provenance::{Entry, Hash};
 
-use super::sql::{self, Db, query};
+use super::sql::{self, Db, Query, query};
 use super::tasks::{ARTIFACT, MESSAGE, state_name};
 use super::webhooks::{self, SealedWebhook};
 use super::writer::{Reach, Writing};
@@ -55,7 +55,7 @@ pub(crate) struct Change {
     /// The length that the history goes back to, and the ids of the message and its webhook.
     taken_back: Option<(i64, String, Option<String>)>,
     /// The event for the task's webhooks.
-    announcement: Option<String>,
+    announcement: Option<Arc<StreamResponse>>,
     entries: Vec<Entry>,
 }
 
@@ -125,9 +125,8 @@ impl Change {
         self.taken_back = Some((history as i64, message_id, webhook));
     }
 
-    pub(crate) fn announce(&mut self, event: &StreamResponse) -> Result<()> {
-        self.announcement = Some(encode(event)?);
-        Ok(())
+    pub(crate) fn announce(&mut self, event: &Arc<StreamResponse>) {
+        self.announcement = Some(event.clone());
     }
 
     fn keep_signature(&mut self, arrival: &Arrival) {
@@ -178,21 +177,52 @@ impl Arrival {
     async fn claim(&self, db: &mut Db, task: &str) -> sql::Result<bool> {
         let Some((id, content)) = &self.identity else { return Ok(true) };
         let Scope { owner, agent } = &self.scope;
-        let mut claim = query(
-            "INSERT INTO message_ids SELECT ?, ?, ?, ?, ? ",
-            (owner, agent, id, *content, task),
-        );
+        let mut claim = query("INSERT INTO message_ids ", (owner, agent, id, *content, task));
         match db.is_shared() {
             // Waiting for another replica's claim could deadlock, at a caller's choosing.
             true => {
                 let key = Hash::of(&[owner.as_bytes(), agent.as_bytes(), id.as_bytes()]);
-                claim.push("WHERE pg_try_advisory_xact_lock(?)", (kept::position(&key),));
+                let locked = "SELECT ?, ?, ?, ?, ? WHERE pg_try_advisory_xact_lock(?)";
+                claim.push(locked, (kept::position(&key),));
             }
-            false => claim.push("WHERE true", ()),
+            false => claim.push("VALUES (?, ?, ?, ?, ?)", ()),
         }
         claim.push(" ON CONFLICT DO NOTHING", ());
         Ok(db.run(claim).await? == 1)
     }
+}
+
+/// Ends an `UPDATE` so that it is of one replica's live task. Returns that one's number, and whether
+/// it has webhooks.
+async fn update_live(
+    db: &mut Db,
+    mut update: Query,
+    id_and_replica: (&str, &str),
+) -> sql::Result<Option<(i64, bool)>> {
+    if db.is_shared() {
+        let live = "WHERE id = ? AND ended = 0 AND replica = ? RETURNING number, has_webhooks";
+        update.push(live, id_and_replica);
+        return db.first(update).await;
+    }
+    // For SQLite, `RETURNING` costs several times what another statement does.
+    let live = "SELECT number, has_webhooks FROM tasks WHERE id = ? AND ended = 0 AND replica = ?";
+    let found = db.first(query(live, id_and_replica)).await?;
+    if let Some((number, _)) = found {
+        update.push("WHERE number = ?", (number,));
+        db.run(update).await?;
+    }
+    Ok(found)
+}
+
+/// In PostgreSQL a trigger does this. In SQLite one would have each change's pages copied first.
+async fn count_ended(db: &mut Db, number: i64) -> sql::Result<()> {
+    let task = query("SELECT owner, agent, state, partner FROM tasks WHERE number = ?", (number,));
+    let count = "INSERT INTO task_counts VALUES (?, ?, ?, '', ?, 1)
+                 ON CONFLICT DO UPDATE SET tasks = tasks + 1";
+    for row in db.all::<Vec<sql::Value>>(task).await? {
+        db.run(query(count, row)).await?;
+    }
+    Ok(())
 }
 
 impl Store {
@@ -227,10 +257,10 @@ impl Store {
                 let insert = query(
                     "INSERT INTO tasks (id, agent, owner, partner, context, state, ended, updated_at,
                                         head, trail, replica, has_webhooks)
-                     VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0) RETURNING number",
+                     VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
                     (id, agent, owner, partner, context, state, *ended, *updated_at, head, trail, me),
                 );
-                let number = db.first(insert).await?.unwrap_or_default();
+                let number = db.insert_numbered(insert).await?;
                 if let Some(webhook) = &arrival.webhook {
                     webhooks::insert(db, id, webhook).await?;
                 }
@@ -277,17 +307,19 @@ impl Store {
                     (state, *ended, *updated_at, head, waiting.as_ref(), used.as_ref()),
                 );
                 update.push(
-                    "peer_task = coalesce(?, peer_task), peer_context = coalesce(?, peer_context)
-                     WHERE id = ? AND ended = 0 AND replica = ? RETURNING number, has_webhooks",
-                    (counterpart.task.as_ref(), counterpart.context.as_ref(), &id, me),
+                    "peer_task = coalesce(?, peer_task), peer_context = coalesce(?, peer_context) ",
+                    (counterpart.task.as_ref(), counterpart.context.as_ref()),
                 );
-                let Some((number, has_webhooks)) = db.first(update).await? else {
+                let Some((number, has_webhooks)) = update_live(db, update, (&id, &me)).await? else {
                     return Ok(if *ended { Ok(false) } else { Err(crate::tasks::not_found(&id)) });
                 };
+                if *ended && !db.is_shared() {
+                    count_ended(db, number).await?;
+                }
                 if let Some(event) = change.announcement.as_ref().filter(|_| has_webhooks) {
                     let artifacts =
                         change.items.iter().filter(|item| item.0 == ARTIFACT).map(|item| item.1);
-                    webhooks::enqueue(db, &id, None, artifacts.collect(), event).await?;
+                    webhooks::enqueue(db, &id, None, artifacts.collect(), &encode(&**event)?).await?;
                 }
                 change.write_parts(&mut writing, number).await.map(|()| Ok(has_webhooks))
             })

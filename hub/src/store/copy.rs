@@ -24,6 +24,7 @@ pub(super) const TABLES: &[(&str, &str, bool)] = &[
     ("agent_keys", "agent", false),
     ("tasks", "number", false),
     ("task_items", "task, kind, position", true),
+    ("task_counts", "owner, agent, state, share", false),
     ("message_ids", "owner, agent, id", false),
     ("sandboxes", "name", false),
     ("webhooks", "task, id", false),

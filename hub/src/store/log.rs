@@ -56,7 +56,8 @@ pub(super) async fn append(db: &mut Db, entries: Vec<Entry>) -> sql::Result<()> 
     while entries.len() > 0 {
         let (many, few) = ENTRIES_AT_ONCE;
         let count = if entries.len() >= many { many } else { entries.len().min(few) };
-        let mut append = query("INSERT INTO log_entries (hash, salt, text) VALUES ", ());
+        // With `OR FAIL`, SQLite keeps no copies of pages by which to undo this statement alone.
+        let mut append = query("INSERT OR FAIL INTO log_entries (hash, salt, text) VALUES ", ());
         for (at, entry) in entries.by_ref().take(count).enumerate() {
             let (hash, Entry { salt, text }) = (entry.hash(), entry);
             append.push(if at == 0 { "(?,?,?)" } else { ",(?,?,?)" }, (hash, &salt.0[..], text));

@@ -4,7 +4,7 @@ use super::sql::{self, Db, Location, query};
 use super::writer::LOCK;
 use crate::refusal::{Kind, Refusal, Result};
 
-pub(super) const FORMAT: u32 = 5;
+pub(super) const FORMAT: u32 = 6;
 
 /// By the format that each leads to.
 const SQLITE: &[(u32, &str)] = &[
@@ -13,8 +13,10 @@ const SQLITE: &[(u32, &str)] = &[
     (3, include_str!("schema/sqlite-3.sql")),
     (4, include_str!("schema/sqlite-4.sql")),
     (5, include_str!("schema/sqlite-5.sql")),
+    (6, include_str!("schema/sqlite-6.sql")),
 ];
-const POSTGRES: &[(u32, &str)] = &[(5, include_str!("schema/postgres-5.sql"))];
+const POSTGRES: &[(u32, &str)] =
+    &[(5, include_str!("schema/postgres-5.sql")), (6, include_str!("schema/postgres-6.sql"))];
 
 impl Location {
     pub(super) fn unusable(&self, cause: impl std::fmt::Display) -> Refusal {

@@ -25,6 +25,10 @@ const LARGEST_GROUP: usize = 256;
 const MOST_OPERATIONS_SHARED: usize = 60;
 /// A caller commits on its own thread only while the disk is quicker than this.
 const QUICK: Duration = Duration::from_millis(2);
+/// After a commit of so many jobs the next waits a moment for as many, since each rewrites a dozen
+/// pages whatever it holds.
+const BUSY: usize = 8;
+const GATHER: Duration = Duration::from_millis(1);
 
 /// Whose rows an operation reads to decide, or changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -181,9 +185,12 @@ impl Queue {
     }
 
     fn serve_local(mut self) {
-        let shared = self.shared.clone();
+        let (shared, mut group) = (self.shared.clone(), 0);
         while let first @ Some(_) = self.jobs.blocking_recv() {
             self.next = first;
+            if group >= BUSY && shared.waiting.load(Ordering::SeqCst) < group {
+                std::thread::sleep(GATHER);
+            }
             let mut db = shared.local.lock().unwrap_or_else(PoisonError::into_inner);
             let Some(db) = db.as_mut() else { return };
             let commit = async {
@@ -191,7 +198,9 @@ impl Queue {
                 self.commit_group(db, true).await
             };
             let unready = || Err(sql::Error::data("an operation has waited for something else"));
-            if !shared.conclude(shared.timed(|| commit.now_or_never()).unwrap_or_else(unready)) {
+            let outcome = shared.timed(|| commit.now_or_never()).unwrap_or_else(unready);
+            group = outcome.as_ref().map_or(0, Vec::len);
+            if !shared.conclude(outcome) {
                 // After some errors SQLite has already rolled back, and this one fails.
                 let _ = db.script("ROLLBACK").now_or_never();
                 if self.next.is_some() {

@@ -246,7 +246,7 @@ impl Progress {
         let mut change = self.feed.read(|task| Change::new(task, &status, vec![entry]))?;
         change.take_back(messages, message_id, webhook);
         self.note_waiting(&mut change, &status)?;
-        change.announce(&event)?;
+        change.announce(&event);
         self.store.update_task(change, None).await?;
         self.saved_messages = messages;
         self.feed.publish(Item::Event(event), |task| {
@@ -409,7 +409,7 @@ impl Progress {
             change.counterpart = self.counterpart.clone();
             change.set_used(self.used)?;
             self.note_waiting(&mut change, &status)?;
-            change.announce(&event)?;
+            change.announce(&event);
             Ok((change, Update { status, messages, event }))
         })
     }

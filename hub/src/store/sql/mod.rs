@@ -132,6 +132,15 @@ impl Db {
         }
     }
 
+    /// Inserts one row into a table whose key is `number`, and returns that.
+    pub(super) async fn insert_numbered(&mut self, mut insert: Query) -> Result<i64> {
+        if let Self::Sqlite(db) = self {
+            return sqlite::run(db, insert).map(|_| db.last_insert_rowid());
+        }
+        insert.push(" RETURNING number", ());
+        self.first(insert).await?.ok_or_else(|| Error::data("a new row has no number"))
+    }
+
     pub(super) async fn all<T: Row>(&mut self, query: Query) -> Result<Vec<T>> {
         let rows = match self {
             Self::Sqlite(db) => sqlite::all(db, query)?,
