@@ -14,7 +14,7 @@ use super::deferring::{self, Later};
 use super::tools::Toolbox;
 use super::{Gateway, GuestRecord, Loader, Observer, Residents, Supply, Switchboard};
 use crate::config::{AgentConfig, Limits};
-use crate::governance::{Governor, Occupants, Rulebook};
+use crate::governance::{Governor, Occupants, Rulebook, Turns};
 use crate::log::{Event, Restored};
 use crate::refusal::{Kind, Refusal, Result};
 use crate::secrets::Secrets;
@@ -45,6 +45,8 @@ pub(crate) struct Sandboxes {
     pub(super) governor: Arc<Governor>,
     pub(super) rulebook: Rulebook,
     pub(crate) residents: Arc<Residents>,
+    /// For launches that only take this host's processors, of which more at once would each be slower.
+    launches: Arc<Turns>,
     /// One permit for each resident that may be running.
     pub(super) room: Arc<Semaphore>,
     /// The half of that room which anonymous callers may take.
@@ -94,6 +96,7 @@ impl Sandboxes {
             governor: loader.hub.governor.clone(),
             rulebook: loader.rulebook.clone(),
             residents: loader.hub.residents.clone(),
+            launches: Turns::new(std::thread::available_parallelism().map_or(2, usize::from)),
             room: Arc::new(Semaphore::new(most)),
             strangers: Arc::new(Semaphore::new(most.div_ceil(2))),
             left: Arc::default(),
@@ -163,6 +166,12 @@ impl Sandboxes {
     ) -> Result<(Sandbox, Option<Restored>)> {
         self.prepared().await?;
         let (supply, asked) = (self.pool()?, std::time::Instant::now());
+        let _turn = match (&*supply, self.tier, saved) {
+            (Supply::Here(_), Tier::Process, None) => {
+                Some(self.launches.take(partner.unwrap_or_default()).await)
+            }
+            _ => None,
+        };
         let make_way = async {
             loop {
                 tokio::time::sleep(GPU_PATIENCE).await;
