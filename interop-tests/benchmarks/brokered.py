@@ -23,6 +23,7 @@ from harness.upstream import Certificates, certificates
 
 # The same interpreter runs the same client on the host and in the sandbox.
 PYTHON = "/usr/bin/python3"
+WRITE_AHEAD_PAGES = 1000
 SECRET = "sk-live-2b7e151628aed2a6"
 BODY = json.dumps({"items": [{"id": number, "title": "An issue"} for number in range(32)]}).encode()
 CLIENT = """
@@ -111,17 +112,17 @@ def in_sandbox(hub: Hub) -> list[float]:
     return list(json.loads(output(task)))
 
 
-def commits(path: Path, count: int) -> list[float]:
-    """One row about as long as a log entry, with the settings of the hub's store."""
-    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as database:
-        database.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE IF NOT EXISTS log (entry)"
-        )
-        times = []
-        for _ in range(count):
-            entry, start = os.urandom(512), time.perf_counter()
-            database.execute("INSERT INTO log VALUES (?)", (entry,))
-            times.append(time.perf_counter() - start)
+def commits(database: sqlite3.Connection, count: int) -> list[float]:
+    """One row about as long as a log entry, with the settings of the hub's store, and about as often."""
+    database.executescript(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE IF NOT EXISTS log (entry)"
+    )
+    times = []
+    for _ in range(count):
+        time.sleep(0.0004)
+        entry, start = os.urandom(512), time.perf_counter()
+        database.execute("INSERT INTO log VALUES (?)", (entry,))
+        times.append(time.perf_counter() - start)
     return times
 
 
@@ -170,12 +171,18 @@ def main() -> None:
         hub.cli("secret", "set", "api", stdin=SECRET)
         stack.callback(hub.start().stop)
         variables = {"PORT": str(port), "COUNT": str(options.requests), "TOKEN": SECRET}
+        database = sqlite3.connect(folder / "baseline.db", isolation_level=None)
+        stack.callback(database.close)
         ways = {
             "direct": lambda: on_host(variables | {"SSL_CERT_FILE": str(tls.ca)}),
             "mitmproxy": lambda: on_host(variables | proxied),
             "lazaret": lambda: in_sandbox(hub),
-            "commit": lambda: commits(folder / "baseline.db", options.requests),
+            "commit": lambda: commits(database, options.requests),
         }
+        # A commit that lengthens the write-ahead file costs far more, so both have theirs grown first.
+        for _ in range(0, WRITE_AHEAD_PAGES, options.requests):
+            ways["lazaret"]()
+            ways["commit"]()
         reached = report(ways, options.rounds)
         logged = hub.log(kind="egress", verdict="allow")
         assert len(logged) >= options.rounds * options.requests, "not every request was logged"
