@@ -22,6 +22,7 @@ mod governance;
 mod hub;
 mod images;
 mod legacy;
+mod locked;
 mod log;
 mod mutual;
 mod operator;

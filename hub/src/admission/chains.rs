@@ -2,7 +2,7 @@
 //! hub fetch: the first issuer must be trusted, and each later DID is named by a link that is good.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD_INDIFFERENT as BASE64URL;
@@ -15,6 +15,7 @@ use super::Admission;
 use super::basis::{Basis, Grant, Link};
 use super::signed_head::kept_document;
 use crate::agents::Site;
+use crate::locked::Locked;
 use crate::refusal::{Kind, Refusal, Result};
 use crate::resolver::{Freshness, Resolver, refused};
 use crate::store::{Blob, Keeping};
@@ -36,7 +37,7 @@ struct Believed {
 
 impl Chains {
     fn locked(&self) -> MutexGuard<'_, (HashMap<String, Believed>, usize)> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 }
 

@@ -2,7 +2,7 @@
 //! a restart begins them again.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::Admitted;
 use crate::config::{Cap, Config};
+use crate::locked::Locked;
 use crate::refusal::{Kind, Result};
 use crate::store::{Allowance, Span, Store};
 
@@ -37,8 +38,7 @@ struct Nonces {
 
 impl Rates {
     pub(super) fn take_nonce(&self, partner: &str, caller: &str) -> Result<()> {
-        let (mut partners, now) =
-            (self.nonces.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let (mut partners, now) = (self.nonces.locked(), Instant::now());
         partners.retain(|_, given| given.ends > now);
         let none = || Nonces { ends: now + MINUTE, all: 0, by_caller: HashMap::new() };
         let (given, [each, all]) = (partners.entry(partner.into()).or_insert_with(none), NONCES);
@@ -91,7 +91,7 @@ impl Rates {
             let used_up = used_up.and_then(|(at, ends)| Some((caps.get(at)?, left(ends))));
             return used_up.map_or(Ok(()), |(cap, left)| refuse(cap, left));
         }
-        let mut counts = self.requests.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut counts = self.requests.locked();
         for one @ (key, cap) in &caps {
             let (used, ends) =
                 counts.get(key).copied().filter(|(_, ends)| *ends > now).unwrap_or((0, now));

@@ -1,12 +1,13 @@
 //! Puts refusals in the log, at a bounded rate: anyone can be refused, and the disk is finite.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::{Admission, Caller};
 use crate::agents::Agent;
+use crate::locked::Locked;
 use crate::log::Event;
 use crate::refusal::Result;
 
@@ -31,7 +32,7 @@ impl Budget {
     }
 
     fn window(&self) -> MutexGuard<'_, Window> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 
     fn take(&self, known: bool, can_store: bool) -> bool {

@@ -2,7 +2,7 @@
 //! checked again on each use.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use chrono::{DateTime, SubsecRound, Utc};
 use lazaret_identity::vouch::Purpose;
@@ -16,6 +16,7 @@ use super::identity::Identified;
 use super::wire::Token;
 use super::{Admission, Admitted};
 use crate::agents::Site;
+use crate::locked::Locked;
 use crate::log::Event;
 use crate::providers::Confirmation;
 use crate::refusal::{Kind, Refusal, Result};
@@ -66,13 +67,13 @@ impl std::fmt::Debug for Tokens {
 impl Tokens {
     fn find(&self, token: &str, signers: &[Did]) -> Option<(Arc<Grant>, HeldToken)> {
         let digest = Hash::of(&[token.as_bytes()]);
-        let known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = self.0.locked();
         let found = known.good.get(&digest).filter(|_| known.signers == signers);
         found.filter(|(_, held)| Utc::now() < held.expires).cloned()
     }
 
     fn remember(&self, token: &str, signers: Vec<Did>, good: (Arc<Grant>, HeldToken)) {
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.0.locked();
         let is_old = known.since.is_none_or(|since| since.elapsed() > REMEMBERED_FOR);
         if is_old || known.signers != signers || known.bytes > REMEMBERED_BYTES {
             let since = Some(std::time::Instant::now());

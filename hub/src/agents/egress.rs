@@ -2,7 +2,7 @@
 //! What is seen inside the sandbox goes to its journal.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -23,6 +23,7 @@ use crate::governance::{
     Aim, Courier, Denied, Journal, Launch, Mandate, Occupants, Presence, Request, Rulebook, Scene,
     Source, rule_withdrawn,
 };
+use crate::locked::Locked;
 use crate::refusal::Result;
 use crate::secrets::Secrets;
 
@@ -110,7 +111,7 @@ impl Gateway {
     }
 
     fn ration(&self, text: String) -> Option<String> {
-        let mut printed = self.printed.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut printed = self.printed.locked();
         printed.take_if(|(since, _)| since.elapsed() > Duration::from_mins(1));
         let (_, used) = printed.get_or_insert((Instant::now(), 0));
         let before = std::mem::replace(used, used.saturating_add(text.len() + LINE_OVERHEAD));

@@ -1,7 +1,7 @@
 //! Where an agent's sandboxes come from: its pool, or a save, each with a way to its broker.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -15,6 +15,7 @@ use super::tools::Toolbox;
 use super::{Gateway, GuestRecord, Loader, Observer, Residents, Supply, Switchboard};
 use crate::config::{AgentConfig, Limits};
 use crate::governance::{Governor, Occupants, Rulebook, Turns};
+use crate::locked::Locked;
 use crate::log::{Event, Restored};
 use crate::refusal::{Kind, Refusal, Result};
 use crate::secrets::Secrets;
@@ -120,19 +121,19 @@ impl Sandboxes {
                 deferring::forget(&hub);
                 Refusal::internal(format!("agent `{name}` does not start: {refusal}"))
             })?;
-            *self.pool.lock().unwrap_or_else(PoisonError::into_inner) = Some(pool.into());
+            *self.pool.locked() = Some(pool.into());
             Ok(broker)
         })
     }
 
     /// Ends the warm sandboxes and gives no more, however long a request holds an older site.
     pub(crate) fn shut(&self) {
-        self.pool.lock().unwrap_or_else(PoisonError::into_inner).take();
+        self.pool.locked().take();
         self.unloaded.cancel();
     }
 
     fn pool(&self) -> Result<Arc<Supply>> {
-        let pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let pool = self.pool.locked().clone();
         pool.ok_or_else(crate::submissions::stopped)
     }
 

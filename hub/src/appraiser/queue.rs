@@ -2,12 +2,13 @@
 //! evidence in any amount takes only the time that admitted work leaves over.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::Instant;
 
+use crate::locked::Locked;
 use crate::refusal::{Kind, Refusal, Result};
 
 /// Of one partner's appraisals, this many may be under way, most of them waiting.
@@ -49,7 +50,7 @@ struct Counts(Mutex<HashMap<String, (Instant, u32)>>);
 impl Counts {
     /// Returns the count within this minute.
     fn add(&self, name: &str, more: u32) -> u32 {
-        let mut counts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut counts = self.0.locked();
         counts.retain(|_, (start, count)| *count > 0 && start.elapsed() < MINUTE);
         let (_, count) = counts.entry(name.into()).or_insert((Instant::now(), 0));
         *count = count.saturating_add(more);
@@ -67,13 +68,7 @@ impl Queue {
         }
         let new =
             || Arc::new(Share { places: Semaphore::new(AT_ONCE).into(), turn: Arc::default() });
-        let share = self
-            .shares
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .entry(partner.into())
-            .or_insert_with(new)
-            .clone();
+        let share = self.shares.locked().entry(partner.into()).or_insert_with(new).clone();
         let held = share.places.clone().try_acquire_owned();
         Ok(Place {
             queue: self,

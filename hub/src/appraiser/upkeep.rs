@@ -1,7 +1,7 @@
 //! Refreshes collateral in the background, and warns the operator of what is about to run out.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use chrono::{TimeDelta, Utc};
@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use super::{Appraiser, Case};
 use crate::admission::Changes;
 use crate::config::Config;
+use crate::locked::Locked;
 use crate::refusal::Result;
 
 const LOOK: Duration = Duration::from_secs(60);
@@ -25,7 +26,7 @@ pub(super) struct Warned(Mutex<HashMap<String, Instant>>);
 
 impl Warned {
     pub(super) fn give(&self, warning: String) {
-        let mut given = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut given = self.0.locked();
         given.retain(|_, at| at.elapsed() < REPEAT);
         if given.len() < MOST_WARNINGS && !given.contains_key(&warning) {
             tracing::warn!("{}", crate::text::harmless(&warning));

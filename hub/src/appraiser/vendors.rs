@@ -1,7 +1,7 @@
 //! Asks the vendors' services for collateral, as their own clients do, and as seldom as they wish.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -13,6 +13,7 @@ use tokio::time::Instant;
 use url::{Origin, Url};
 
 use crate::config::CollateralConfig;
+use crate::locked::Locked;
 use crate::refusal::{Kind, Refusal, Result};
 
 const AMD: &str = "https://kdsintf.amd.com";
@@ -159,7 +160,7 @@ impl Vendors {
     ) -> Result<(HeaderMap, Bytes)> {
         let url =
             self.url(key).ok_or_else(|| unavailable(key, "the hub is set not to fetch it"))?;
-        let pauses = || pauses.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let pauses = || pauses.0.locked();
         let left = pauses()
             .get(&url.origin())
             .and_then(|until| until.checked_duration_since(Instant::now()));

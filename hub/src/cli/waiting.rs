@@ -1,13 +1,14 @@
 //! Shows on a terminal that a command is still at work, until it has something to say.
 
 use std::io::IsTerminal;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::images::progress::BARS;
+use crate::locked::Locked;
 
 /// Work that is done sooner shows nothing.
 const DELAY: Duration = Duration::from_millis(700);
@@ -26,14 +27,14 @@ pub(super) struct Waiting(#[expect(dead_code, reason = "it is held")] AbortOnDro
 
 /// `None` off a terminal, and if a spinner is already due.
 pub(super) fn start(doing: &'static str) -> Option<Waiting> {
-    let mut state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut state = STATE.locked();
     if !std::io::stderr().is_terminal() || !matches!(*state, State::Quiet) {
         return None;
     }
     *state = State::Due;
     let show = async move {
         tokio::time::sleep(DELAY).await;
-        let mut state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = STATE.locked();
         if matches!(*state, State::Due) {
             let style = ProgressStyle::with_template("{spinner} {msg} {elapsed}");
             let style = style.unwrap_or_else(|_| ProgressStyle::default_spinner());
@@ -48,7 +49,7 @@ pub(super) fn start(doing: &'static str) -> Option<Waiting> {
 
 /// Makes way for output.
 pub(super) fn stop() {
-    let mut state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut state = STATE.locked();
     if let State::Shown(spinner) = std::mem::replace(&mut *state, State::Quiet) {
         spinner.finish_and_clear();
         BARS.remove(&spinner);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use lazaret_runtime::Key;
@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::link::{self, Mode, Opener, SMALL, Stream};
+use crate::locked::Locked;
 use crate::refusal::{Kind, Refusal, Result};
 
 const ANSWER: Duration = Duration::from_secs(3);
@@ -45,7 +46,7 @@ impl Peers {
     }
 
     fn connections(&self) -> MutexGuard<'_, HashMap<String, Connection>> {
-        self.connections.lock().unwrap_or_else(PoisonError::into_inner)
+        self.connections.locked()
     }
 
     /// A stream that the replica at this address has accepted.

@@ -2,7 +2,7 @@
 //! restart or is ever in a backup.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use base64::Engine;
@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Operator;
 use crate::config::OidcConfig;
+use crate::locked::Locked;
 use crate::refusal::{Kind, Refusal, Result};
 
 const LINK_LIFETIME: Duration = Duration::from_mins(5);
@@ -99,7 +100,7 @@ fn insert(all: &mut HashMap<Hash, Session>, key: Hash, new: Session) {
 
 impl Sessions {
     fn book(&self) -> MutexGuard<'_, Book> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 
     /// A code that can be redeemed once, and when it expires.

@@ -2,7 +2,7 @@
 //! point to must be public, and HTTPS.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -14,6 +14,8 @@ use lazaret_net::{Client, ConfigError, Request};
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use url::Url;
+
+use crate::locked::Locked;
 
 const LARGEST: u64 = 512 * 1024;
 const EACH: Duration = Duration::from_secs(10);
@@ -77,7 +79,7 @@ impl Web {
     /// A DID's document or a JWKS, which counts only at its own URL.
     pub(super) async fn keys(&self, url: &Url) -> Result<Bytes, String> {
         let cell = {
-            let mut known = self.keys.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut known = self.keys.locked();
             known.entry(url.clone()).or_default().clone()
         };
         let request = Request::get(url.clone()).no_redirects().max_bytes(Document::MAX_SIZE as u64);

@@ -19,8 +19,9 @@ use super::denials::{Denied, veto};
 use super::gauge::Gauge;
 use super::ledger::{Finding, Row};
 use super::replies::{self, Pending};
-use super::{Mandate, Occupants, Request, Tape, lock};
+use super::{Mandate, Occupants, Request, Tape};
 use crate::config::Config;
+use crate::locked::Locked;
 use crate::log::{Attempt, Digest, Governed};
 use crate::refusal::{Refusal, Result};
 use crate::store::{Committed, Fate, Intent, Labels, StoredEffect, Write};
@@ -129,7 +130,7 @@ impl Scene {
             })?;
         }
         let caps = self.first.task_budget(config).map_or(&[][..], |budget| &budget.spike.0);
-        lock(&self.first.breakers).count(caps, charge.bytes_out);
+        self.first.breakers.locked().count(caps, charge.bytes_out);
         Ok(())
     }
 
@@ -139,7 +140,7 @@ impl Scene {
         request: &Request,
         plan: &Plan,
     ) -> Result<(Arc<Row>, Option<StoredEffect>), Denied> {
-        let (key, mut ledger) = (request.key(&self.first.trail.salt), lock(&self.first.ledger));
+        let (key, mut ledger) = (request.key(&self.first.trail.salt), self.first.ledger.locked());
         match ledger.find(key, plan.digest) {
             Finding::Repeat(row) => return Ok((row, None)),
             finding => self.heed(finding).map_err(|veto| plan.deny(veto))?,
@@ -280,7 +281,7 @@ impl Scene {
         }
         pending.into_iter().for_each(Pending::is_stored);
         if plan.frozen {
-            lock(&self.first.breakers).thaw();
+            self.first.breakers.locked().thaw();
         }
         let from_here = labels_from(&plan.config, &request.aim);
         Ok(Gauge {

@@ -14,8 +14,9 @@ use super::assess::{Assessment, apply_policies, assess, interpreter_at, is_sandb
 use super::denials::{Denied, veto};
 use super::ledger::{Finding, MOST_WRITES, Row};
 use super::tokens::Call;
-use super::{Aim, Mandate, Request, Scene, lock};
+use super::{Aim, Mandate, Request, Scene};
 use crate::config::{Config, Moment};
+use crate::locked::Locked;
 use crate::log::Governed;
 use crate::refusal::{Kind, Result};
 use crate::store::{Labels, Summary};
@@ -170,7 +171,7 @@ impl Scene {
 
     fn break_loops(&self, plan: &Plan) -> Result<(), Veto> {
         let caps = self.first.task_budget(&plan.config).map_or(&[][..], |it| &it.repeats.0);
-        lock(&self.first.breakers).repeat(caps, plan.digest).map_or(Ok(()), |cap| {
+        self.first.breakers.locked().repeat(caps, plan.digest).map_or(Ok(()), |cap| {
             let message = format!("the same action keeps coming (repeats = {})", cap.written);
             let veto =
                 Veto::new("loop_detected", message).with_status(StatusCode::TOO_MANY_REQUESTS);
@@ -182,7 +183,7 @@ impl Scene {
         if !plan.is_write(request) {
             return Finding::New;
         }
-        lock(&self.first.ledger).find(request.key(&self.first.trail.salt), plan.digest)
+        self.first.ledger.locked().find(request.key(&self.first.trail.salt), plan.digest)
     }
 
     /// Everything that can deny an action or make it ask, the cheapest first.
@@ -278,7 +279,7 @@ impl Scene {
     /// Why the task is frozen, which these bytes may be the cause of.
     pub(super) fn foresee(&self, config: &Config, bytes: u64) -> Option<String> {
         let caps = self.first.task_budget(config).map_or(&[][..], |budget| &budget.spike.0);
-        let mut breakers = lock(&self.first.breakers);
+        let mut breakers = self.first.breakers.locked();
         breakers.foresee(caps, bytes);
         breakers.frozen.clone()
     }

@@ -14,7 +14,8 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::accounts::{Charge, Line};
 use super::approvals::ended;
 use super::permit::Permitted;
-use super::{Aim, Denied, Mandate, Occupants, Tape, lock};
+use super::{Aim, Denied, Mandate, Occupants, Tape};
+use crate::locked::Locked;
 use crate::refusal::{Kind, Refusal, Result};
 
 /// The most tasks that one task may lead to on one hub.
@@ -147,22 +148,22 @@ impl Mandate {
 
     /// Its agent starts work, and has this long.
     pub(crate) fn start_clock(&self, limit: Duration) {
-        *lock(&self.family.deadline) = Instant::now().checked_add(limit);
+        *self.family.deadline.locked() = Instant::now().checked_add(limit);
     }
 
     pub(crate) fn expect_end_within(&self, limit: Option<Duration>) {
-        *lock(&self.family.awaited_until) = limit.and_then(|it| Instant::now().checked_add(it));
+        *self.family.awaited_until.locked() = limit.and_then(|it| Instant::now().checked_add(it));
     }
 
     /// Its clock has stood still for this long.
     pub(super) fn extend_clock(&self, pause: Duration) {
-        lock(&self.family.deadline).iter_mut().for_each(|deadline| *deadline += pause);
+        self.family.deadline.locked().iter_mut().for_each(|deadline| *deadline += pause);
     }
 
     /// How long until its time is up, or that of a task above it.
     pub(crate) fn time_left(&self) -> Option<Duration> {
         let clocks = self.lineage().flat_map(|it| [&it.family.deadline, &it.family.awaited_until]);
-        let deadlines = clocks.filter_map(|clock| *lock(clock));
+        let deadlines = clocks.filter_map(|clock| *clock.locked());
         deadlines.min().map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
 

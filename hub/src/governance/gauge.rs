@@ -7,10 +7,11 @@ use http::StatusCode;
 use lazaret_broker::{Form, Meter, Veto};
 use lazaret_provenance::Hash;
 
+use super::Scene;
 use super::accounts::{Charge, Line};
 use super::tokens::{Call, Reader};
-use super::{Scene, lock};
 use crate::config::{Config, Money};
+use crate::locked::Locked;
 use crate::log::Event;
 use crate::store::{Labels, Totals};
 use crate::telemetry::trace::Span;
@@ -48,19 +49,19 @@ pub(super) struct Tally {
 
 impl Gauge {
     pub(super) fn answered(&self, status: StatusCode, streamed: bool) {
-        let mut tally = lock(&self.tally);
+        let mut tally = self.tally.locked();
         tally.status = Some(status);
         tally.reader = self.call.as_ref().map(|call| call.reader(streamed));
     }
 
     pub(super) fn failed(&self, veto: &Veto, maybe_sent: bool) {
-        let mut tally = lock(&self.tally);
+        let mut tally = self.tally.locked();
         (tally.failure, tally.unsent) = (Some(veto.code().into()), !maybe_sent);
     }
 
     /// A piece of a model's reply, or `None` at its end. Returns what to pass on.
     pub(super) fn read(&self, chunk: Option<Bytes>) -> Bytes {
-        match (&mut lock(&self.tally).reader, chunk) {
+        match (&mut self.tally.locked().reader, chunk) {
             (Some(reader), Some(chunk)) => reader.push(chunk),
             (Some(reader), None) => reader.finish(),
             (None, chunk) => chunk.unwrap_or_default(),
@@ -83,11 +84,11 @@ impl Gauge {
 
 impl Meter for Gauge {
     fn outbound(&self, bytes: usize) -> Result<(), Veto> {
-        let is_head = lock(&self.tally).bytes_out == 0 && self.form == Form::WebSocket;
+        let is_head = self.tally.locked().bytes_out == 0 && self.form == Form::WebSocket;
         if self.form != Form::Http && !is_head {
             self.allow_more(bytes as u64)?;
         }
-        lock(&self.tally).bytes_out += bytes as u64;
+        self.tally.locked().bytes_out += bytes as u64;
         Ok(())
     }
 
@@ -95,7 +96,7 @@ impl Meter for Gauge {
         let stores = &self.scene.first.governor.stores;
         let version = stores.version();
         let seen = {
-            let mut tally = lock(&self.tally);
+            let mut tally = self.tally.locked();
             tally.bytes_in += bytes as u64;
             tally.stores_seen.replace(version)
         };
@@ -115,7 +116,7 @@ impl Meter for Gauge {
 impl Drop for Gauge {
     fn drop(&mut self) {
         let Tally { bytes_out, bytes_in, status, failure, unsent, reader, .. } =
-            std::mem::take(&mut *lock(&self.tally));
+            std::mem::take(&mut *self.tally.locked());
         let (paid, taken) = self.paid;
         let refused = unsent || status.is_some_and(|status| !status.is_success());
         let counted = self.call.as_ref().filter(|_| !refused).map(|call| {

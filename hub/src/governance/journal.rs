@@ -12,7 +12,8 @@ use lazaret_provenance::{Entry, Hash};
 use lazaret_runtime::Activity;
 use tokio::time::Instant;
 
-use super::{Governor, Mandate, Occupants, lock};
+use super::{Governor, Mandate, Occupants};
+use crate::locked::Locked;
 use crate::log::{Inside, Place, Seen, new_salt};
 use crate::refusal::Result;
 
@@ -61,7 +62,7 @@ impl Journal {
     }
 
     pub(crate) fn observe(self: &Arc<Self>, activity: Activity) {
-        let mut pages = lock(&self.pages);
+        let mut pages = self.pages.locked();
         pages.unlogged.merge(activity);
         if !std::mem::replace(&mut pages.has_timer, true) {
             let journal = Arc::downgrade(self);
@@ -74,7 +75,7 @@ impl Journal {
 
     /// What is not in the log yet, for a task that has the sandbox to itself and is about to commit.
     pub(crate) fn take(&self) -> Option<Entry> {
-        self.entry_for(&mut lock(&self.pages), &self.occupants.all())
+        self.entry_for(&mut self.pages.locked(), &self.occupants.all())
     }
 
     /// Stores all that has been reported.
@@ -85,7 +86,7 @@ impl Journal {
 
     /// Puts what has been reported into the next commit. While the result is held, nothing more is.
     pub(super) fn turn_page(&self) -> MutexGuard<'_, Pages> {
-        let mut pages = lock(&self.pages);
+        let mut pages = self.pages.locked();
         if !pages.unlogged.is_empty() {
             let tasks = self.occupants.all();
             self.entry_for(&mut pages, &tasks)

@@ -10,8 +10,9 @@ use lazaret_provenance::Entry;
 use serde_json::Value;
 
 use super::assess::labels_from;
-use super::{Aim, Governor, Mandate, Parent, lock};
+use super::{Aim, Governor, Mandate, Parent};
 use crate::config::Config;
+use crate::locked::Locked;
 use crate::log::{Event, Trail};
 use crate::refusal::{Kind, Refusal, Result};
 use crate::store::{Holder, Labels, Scope, Store};
@@ -59,7 +60,7 @@ impl Stores {
     }
 
     pub(super) fn labels_of(&self, store: &str) -> Labels {
-        lock(&self.labels).get(store).cloned().unwrap_or_default()
+        self.labels.locked().get(store).cloned().unwrap_or_default()
     }
 }
 
@@ -117,7 +118,7 @@ impl Governor {
         labels: &Labels,
     ) -> Result<()> {
         let unstored = self.stores.unstored.read().await;
-        lock(&self.stores.labels).entry(store.into()).or_default().extend(labels.iter().cloned());
+        self.stores.labels.locked().entry(store.into()).or_default().extend(labels.iter().cloned());
         self.stores.version.fetch_add(1, Ordering::SeqCst);
         let entry = trail.entry(&Event::StoreLabelled { store, labels })?;
         self.store.add_labels(&[(Holder::Store, store)], labels, Some(entry)).await?;
@@ -130,7 +131,7 @@ impl Governor {
     pub(crate) async fn reread_stores(&self) -> Result<bool> {
         let alone = self.stores.unstored.try_write();
         let stored = Stores::stored(&self.store).await?;
-        let mut labels = lock(&self.stores.labels);
+        let mut labels = self.stores.labels.locked();
         labels.retain(|_, _| alone.is_err());
         stored.into_iter().for_each(|(name, more)| labels.entry(name).or_default().extend(more));
         self.stores.version.fetch_add(1, Ordering::SeqCst);
@@ -144,7 +145,7 @@ impl Governor {
                 format!("no store {} is labelled; see `lazaret label list`", text::quote(store));
             return Err(Kind::NotFound.refuse("unknown_store", message));
         }
-        lock(&self.stores.labels).remove(store);
+        self.stores.labels.locked().remove(store);
         Ok(())
     }
 
@@ -175,7 +176,7 @@ impl Governor {
 
 impl Mandate {
     pub(crate) fn labels(&self) -> Labels {
-        lock(&self.labels).clone()
+        self.labels.locked().clone()
     }
 
     /// False only while nothing that this hub knows has a label.
@@ -185,7 +186,7 @@ impl Mandate {
 
     /// The tasks above it get them too, since those hear whatever it says.
     pub(super) fn add_labels(&self, more: &Labels) {
-        self.lineage().for_each(|task| lock(&task.labels).extend(more.iter().cloned()));
+        self.lineage().for_each(|task| task.labels.locked().extend(more.iter().cloned()));
     }
 
     /// Stores those of its labels that are not yet, for it and for its context.
@@ -204,7 +205,7 @@ impl Mandate {
         let telling = self.telling();
         if let Some(entry) = self.disclosure_of(&telling)? {
             self.governor.store.log(entry).await?;
-            *lock(&self.told) = telling;
+            *self.told.locked() = telling;
         }
         if let Some(Parent { mandate, sandbox, occupants }) = &self.parent {
             let source = format!("agent:{}", self.scope.agent);
@@ -265,7 +266,7 @@ impl Mandate {
     }
 
     fn disclosure_of(&self, telling: &(Labels, bool)) -> Result<Option<Entry>> {
-        let is_news = self.parent.is_none() && !self.is_replay() && *lock(&self.told) != *telling;
+        let is_news = self.parent.is_none() && !self.is_replay() && *self.told.locked() != *telling;
         let event = Event::Disclosure { to: "caller", labels: &telling.0, withheld: telling.1 };
         is_news.then(|| self.trail.entry(&event)).transpose()
     }

@@ -18,9 +18,10 @@ use super::accounts::{self, Charge, Line, Measure};
 use super::breakers::Breakers;
 use super::family::Family;
 use super::ledger::Ledger;
-use super::{Governor, Parent, Rulebook, Tape, lock};
+use super::{Governor, Parent, Rulebook, Tape};
 use crate::admission::Pass;
 use crate::config::{Budget, Config};
+use crate::locked::Locked;
 use crate::log::Trail;
 use crate::refusal::{Kind, Refusal, Result};
 use crate::store::{Allowance, Labels, Scope, Span, Totals};
@@ -251,7 +252,7 @@ impl Governor {
         }
         let mandate = self.enlist(&mut self.books(), of, labels, ledger);
         mandate.has_acted.store(true, Ordering::Relaxed);
-        lock(&mandate.cpu).0 = cpu;
+        mandate.cpu.locked().0 = cpu;
         mandate.family.children.store(children.len() as u32, Ordering::Relaxed);
         Ok(mandate)
     }
@@ -300,7 +301,7 @@ impl Mandate {
 
     /// Its agent starts again from the task's message.
     pub(crate) fn retry(&self) {
-        lock(&self.ledger).retry();
+        self.ledger.locked().retry();
         if let Some(Tape::Recording(recorder)) = &self.tape {
             recorder.start_again();
         }
@@ -308,13 +309,13 @@ impl Mandate {
 
     /// Its agent may no longer know what it did after this time.
     pub(crate) fn forget_since(&self, time: DateTime<Utc>) {
-        lock(&self.ledger).forget_since(time);
+        self.ledger.locked().forget_since(time);
     }
 
     /// Counts the processor time that it has used in all, in microseconds.
     pub(crate) fn charge_cpu(&self, used: u64) -> Result<()> {
         let cpu = {
-            let mut counted = lock(&self.cpu);
+            let mut counted = self.cpu.locked();
             let before = counted.0;
             *counted = (used.max(before), Instant::now());
             used.saturating_sub(before)
@@ -345,7 +346,7 @@ impl Mandate {
     /// Returns when processor time should be read again, which is never if no budget limits it.
     pub(crate) fn cpu_is_due(&self) -> impl Future<Output = ()> + use<> {
         let is_limited = self.limits_cpu(None);
-        let due = lock(&self.cpu).1 + CPU_READING;
+        let due = self.cpu.locked().1 + CPU_READING;
         async move {
             match is_limited {
                 true => tokio::time::sleep_until(due).await,

@@ -30,7 +30,7 @@ mod turns;
 mod undo;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
@@ -57,6 +57,7 @@ pub(crate) use undo::{Prepared, check_undo};
 
 use crate::admission::{Admission, Changes};
 use crate::config::Config;
+use crate::locked::Locked;
 use crate::refusal::Result;
 use crate::secrets::Secrets;
 use crate::state::Keys;
@@ -108,10 +109,6 @@ impl Rulebook {
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Governor {
     pub(crate) async fn open(
         secrets: Secrets,
@@ -144,7 +141,7 @@ impl Governor {
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
-        lock(&self.books)
+        self.books.locked()
     }
 
     /// Changes the books, which the next commit then stores.
@@ -168,13 +165,13 @@ impl Governor {
             Some(Intent { entry, approval: None, effect: None, caps })
                 if !is_charged && caps.is_empty() =>
             {
-                let backlog = move || lock(&books).backlog.take_due();
+                let backlog = move || books.locked().backlog.take_due();
                 return self.store.log_action(backlog, entry).await.map(|()| Committed::Yes);
             }
             intent => intent,
         };
         let backlog = move || {
-            let mut books = lock(&books);
+            let mut books = books.locked();
             Backlog {
                 counters: books.accounts.take_unsaved(),
                 shares: if has_shares { books.accounts.take_shares() } else { HashMap::new() },

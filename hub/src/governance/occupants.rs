@@ -8,7 +8,8 @@ use chrono::{DateTime, Utc};
 use tokio::sync::{Mutex as Floor, OwnedMutexGuard};
 use tokio_util::sync::CancellationToken;
 
-use super::{Governor, Journal, Mandate, lock};
+use super::{Governor, Journal, Mandate};
+use crate::locked::Locked;
 use crate::refusal::Result;
 use crate::store::{Holder, Labels};
 
@@ -63,11 +64,11 @@ impl Occupants {
 
     /// Has this journal turn its page whenever a task comes or goes.
     pub(super) fn keep(&self, journal: &Arc<Journal>) {
-        *lock(&self.0.journal) = Arc::downgrade(journal);
+        *self.0.journal.locked() = Arc::downgrade(journal);
     }
 
     fn journal(&self) -> Option<Arc<Journal>> {
-        lock(&self.0.journal).upgrade()
+        self.0.journal.locked().upgrade()
     }
 
     /// The sandbox is about to go on from a save.
@@ -178,7 +179,7 @@ impl Occupants {
     }
 
     fn lock(&self) -> MutexGuard<'_, Occupancy> {
-        lock(&self.0.occupancy)
+        self.0.occupancy.locked()
     }
 }
 

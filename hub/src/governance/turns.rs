@@ -2,9 +2,11 @@
 //! fewest, so a partner's queue is only ever in its own way.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::sync::oneshot;
+
+use crate::locked::Locked;
 
 #[derive(Debug)]
 pub(crate) struct Turns(Mutex<State>);
@@ -72,7 +74,7 @@ impl Turns {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 }
 

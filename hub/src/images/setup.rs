@@ -1,7 +1,7 @@
 //! Runs an agent's `setup` once, in a sandbox with rules of its own, and keeps what it changed as a
 //! layer of the image.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use lazaret_broker::Broker;
 use lazaret_image::{Draft, Image};
@@ -15,6 +15,7 @@ use crate::agents::{Supply, bound_to};
 use crate::config::{AgentConfig, Config, Setup};
 use crate::governance::{Journal, MOST_DENIALS, Occupants, Source};
 use crate::hub::Hub;
+use crate::locked::Locked;
 use crate::log::Event;
 use crate::refusal::{Kind, Refusal, Result};
 use crate::text::harmless;
@@ -145,7 +146,7 @@ impl SetupRun<'_> {
         };
         way_out.closed.cancel();
         run.halt().await;
-        let raised = way_out.raised.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let raised = way_out.raised.locked().take();
         // By the configuration that is being loaded: at a start there is no other.
         if let Some(raised) = raised {
             raised.deliver(self.config).await;

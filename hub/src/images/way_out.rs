@@ -1,7 +1,7 @@
 //! The hub as a setup's requests meet it. They belong to no task, and name the setup's entry.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use lazaret_broker::{Broker, Decision, HubError, Secret, Verdict};
 use lazaret_provenance::Hash;
@@ -9,6 +9,7 @@ use lazaret_runtime::{Activity, Alert, ByteStream, Egress, Via};
 use tokio_util::sync::CancellationToken;
 
 use crate::governance::{Journal, MOST_DENIALS, Raised};
+use crate::locked::Locked;
 use crate::log::Event;
 use crate::secrets::Secrets;
 use crate::text::cut;
@@ -35,7 +36,7 @@ pub(super) struct Denials {
 
 impl WayOut {
     pub(super) fn denials(&self) -> MutexGuard<'_, Denials> {
-        self.denials.lock().unwrap_or_else(PoisonError::into_inner)
+        self.denials.locked()
     }
 }
 
@@ -58,7 +59,7 @@ impl Egress for Connections {
 
     fn alert(&self, alert: Alert) {
         let raised = self.0.journal.raise(&alert);
-        *self.0.raised.lock().unwrap_or_else(PoisonError::into_inner) = raised;
+        *self.0.raised.locked() = raised;
     }
 }
 

@@ -1,6 +1,6 @@
 //! HTTP connections to the server in a sandbox, which requests share while they come quickly.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::link::{Reply, unreachable};
+use crate::locked::Locked;
 use crate::refusal::Result;
 
 /// A connection takes no request later than this after it was opened. So none is sent just as the
@@ -42,8 +43,7 @@ struct InUse(Option<Connection>, Weak<Kept>);
 
 impl Kept {
     fn young(&self) -> MutexGuard<'_, Vec<Connection>> {
-        let (mut kept, now) =
-            (self.0.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let (mut kept, now) = (self.0.locked(), Instant::now());
         kept.retain(|it| now < it.until && !it.sender.is_closed());
         kept
     }

@@ -2,7 +2,7 @@
 //! says on whose behalf, and exchanges receipts with it.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use chrono::{DateTime, Utc};
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
@@ -18,6 +18,7 @@ use super::{Link, invalid};
 use crate::admission::speaker;
 use crate::admission::wire::{CREDENTIAL, ON_BEHALF_OF, PROTECTED, SALT, SPEAKER};
 use crate::config::{AgentConfig, Config, PeerConfig};
+use crate::locked::Locked;
 use crate::partner::{carried, read_chain};
 use crate::refusal::{Kind, Refusal, Result};
 use crate::state::Keys;
@@ -82,7 +83,7 @@ impl PeerHub {
     }
 
     fn speaker(&self, key: &SigningKey) -> Result<HeaderValue> {
-        let mut held = self.speaker.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut held = self.speaker.locked();
         match &*held {
             Some((did, at, word))
                 if did == key.did() && Utc::now() < *at + speaker::LIFETIME / 2 =>

@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::locked::Locked;
 use crate::refusal::{Refusal, Result};
 
 /// A failure is remembered for this long, and nothing in date is fetched again sooner.
@@ -76,10 +77,6 @@ impl<K, V> Default for Cache<K, V> {
     }
 }
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl<V> Known<V> {
     fn life(&self, most: Duration) -> Duration {
         self.lasts.max(SHORTEST_LIFE).min(most)
@@ -124,7 +121,7 @@ impl<K: Hash + Eq + Clone, V: Send + Sync + 'static> Cache<K, V> {
         F: Future<Output = Result<Fetched<V>, Failure>> + Send + 'static,
     {
         let slot = self.slot(key);
-        let answer = |slot: &Slot<V>| locked(&slot.known).as_ref()?.answer(freshness, most);
+        let answer = |slot: &Slot<V>| slot.known.locked().as_ref()?.answer(freshness, most);
         if let Some(answer) = answer(&slot) {
             return answer;
         }
@@ -135,18 +132,18 @@ impl<K: Hash + Eq + Clone, V: Send + Sync + 'static> Cache<K, V> {
         let fetching = match fetch() {
             Ok(fetching) => fetching,
             Err(refusal) => {
-                if let Some(old) = locked(&slot.known).as_mut().filter(|old| old.is_good(most)) {
+                if let Some(old) = slot.known.locked().as_mut().filter(|old| old.is_good(most)) {
                     old.tried = Instant::now();
                     return old.held(most);
                 }
-                locked(&self.0).remove(key);
+                self.0.locked().remove(key);
                 return Err(refusal);
             }
         };
         // Apart from the request, so that hanging up cannot turn one fetch into many.
         let storing = tokio::spawn(async move {
             let (_turn, outcome) = (turn, fetching.await);
-            let (now, mut known) = (Instant::now(), locked(&slot.known));
+            let (now, mut known) = (Instant::now(), slot.known.locked());
             let new =
                 |outcome, size, lasts| Known { outcome, size, fetched: now, lasts, tried: now };
             let next = match (outcome, known.take().filter(|old| old.is_good(most))) {
@@ -166,18 +163,18 @@ impl<K: Hash + Eq + Clone, V: Send + Sync + 'static> Cache<K, V> {
     }
 
     fn slot(&self, key: &K) -> Arc<Slot<V>> {
-        if let Some(slot) = locked(&self.0).get(key) {
+        if let Some(slot) = self.0.locked().get(key) {
             return slot.clone();
         }
         self.trim();
         let empty = || Arc::new(Slot { known: Mutex::new(None), fetching: Arc::default() });
-        locked(&self.0).entry(key.clone()).or_insert_with(empty).clone()
+        self.0.locked().entry(key.clone()).or_insert_with(empty).clone()
     }
 
     /// Drops what was fetched longest ago, until a quarter of the room is free.
     fn trim(&self) {
-        let mut slots = locked(&self.0);
-        let describe = |slot: &Slot<V>| match &*locked(&slot.known) {
+        let mut slots = self.0.locked();
+        let describe = |slot: &Slot<V>| match &*slot.known.locked() {
             Some(known) => (known.tried, OVERHEAD + known.size),
             None => (Instant::now(), OVERHEAD),
         };
@@ -273,7 +270,7 @@ mod tests {
         for key in 0..40 {
             site.get(key, Freshness::Usual, None).await;
         }
-        let slots = locked(&site.cache.0);
+        let slots = site.cache.0.locked();
         assert!(slots.len() <= 16 && slots.contains_key(&39) && !slots.contains_key(&0));
     }
 }

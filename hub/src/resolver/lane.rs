@@ -1,7 +1,7 @@
 //! Keeps apart what is fetched on each partner's word, so that none can crowd out another's.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use lazaret_identity::credential::StatusList;
@@ -10,6 +10,7 @@ use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::Cache;
+use crate::locked::Locked;
 use crate::refusal::{Kind, Result};
 
 /// Whoever may delegate can name any number of DIDs and lists. All that stem from one credential
@@ -42,7 +43,7 @@ impl Default for Lane {
 
 impl Lanes {
     pub(super) fn of(&self, partner: &Did, delegated: bool) -> Arc<Lane> {
-        let mut lanes = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut lanes = self.0.locked();
         let [own, delegates] = lanes.entry(partner.clone()).or_default();
         if delegated { delegates.clone() } else { own.clone() }
     }
@@ -51,7 +52,7 @@ impl Lanes {
 impl Lane {
     /// Counts a fetch against the credential with this id.
     pub(super) fn count(&self, credential: &str) -> Result<()> {
-        let mut counts = self.counts.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut counts = self.counts.locked();
         counts.retain(|_, (start, _)| start.elapsed() < MINUTE);
         let (start, count) = counts.entry(credential.into()).or_insert((Instant::now(), 0));
         *count = count.saturating_add(1);

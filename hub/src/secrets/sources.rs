@@ -1,7 +1,7 @@
 //! The sources that one version of the configuration gives its secrets.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use tokio::time::Instant;
 
@@ -9,6 +9,7 @@ use super::vault_server::VaultServer;
 use super::{Value, local};
 use crate::config::secrets::{KvEntry, SecretSource, VaultConfig};
 use crate::config::{Config, Span};
+use crate::locked::Locked;
 use crate::refusal::Result;
 
 pub(crate) struct Sources {
@@ -77,7 +78,7 @@ impl Sources {
         entry: &KvEntry,
         cache: Option<Span>,
     ) -> Result<Value, String> {
-        let cached = || self.cached.lock().unwrap_or_else(PoisonError::into_inner);
+        let cached = || self.cached.locked();
         // Counted from before the request, so that no value is older than `cache` says.
         let asked = Instant::now();
         if let Some((value, _)) = cached().get(name).filter(|(_, end)| asked < *end) {

@@ -1,7 +1,7 @@
 //! Takes up a changed configuration. Running tasks keep the agents that they started with, and a
 //! configuration that does not load leaves the old one in place.
 
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
 use lazaret_provenance::Hash;
@@ -13,6 +13,7 @@ use super::{tee, tls};
 use crate::agents::Site;
 use crate::config::Config;
 use crate::hub::Hub;
+use crate::locked::Locked;
 use crate::log::Event;
 use crate::refusal::{Kind, Result};
 use crate::store::Keeping;
@@ -85,7 +86,7 @@ impl Reloader {
     }
 
     fn parts(&self) -> MutexGuard<'_, Parts> {
-        self.parts.lock().unwrap_or_else(PoisonError::into_inner)
+        self.parts.locked()
     }
 
     fn publish(&self, change: impl FnOnce(&mut Parts)) -> Arc<Site> {

@@ -1,7 +1,7 @@
 //! The listener for Prometheus, which serves `/metrics` and nothing else.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::Router;
@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Reloader, listener};
 use crate::hub::Hub;
+use crate::locked::Locked;
 use crate::refusal::{Kind, Result};
 
 const MOST_CONNECTIONS: usize = 64;
@@ -31,7 +32,7 @@ impl Tokens {
             true => timeout(PATIENCE, hub.secrets.get(name)).await.ok().and_then(Result::ok),
             false => Some(hub.secrets.get(name).await?),
         };
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.0.locked();
         if let Some(token) = read {
             known.insert(name.into(), token.map(|token| Hash::of(&[&token])));
         }

@@ -1,13 +1,14 @@
 //! Finds what a message id was first used for. Every refused message asks, in case it is a retry, so
 //! all who wait share one turn at a reader, and a flood does not queue ahead of other reads.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use lazaret_provenance::Hash;
 use tokio::sync::oneshot;
 
 use super::sql::{Pool, Query, query};
 use super::{Scope, Store};
+use crate::locked::Locked;
 use crate::refusal::Result;
 
 /// The task, and the hash of the message's content.
@@ -19,7 +20,7 @@ pub(super) struct Lookups(Mutex<Waiting>);
 
 impl Lookups {
     fn waiting(&self) -> MutexGuard<'_, Waiting> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 
     /// Answers all that are waiting by the time that it has a reader.

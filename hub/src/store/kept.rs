@@ -1,13 +1,14 @@
 //! What log entries name by its digest: evidence, collateral, credentials, policies and receipts.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use lazaret_provenance::{Hash, Kept};
 
 use super::Store;
 use super::sql::query;
 use super::writer::Reach;
+use crate::locked::Locked;
 use crate::refusal::Result;
 
 /// A task's item of this kind is the signed head of one of its requests.
@@ -77,7 +78,7 @@ pub(super) fn position(digest: &Hash) -> i64 {
 
 impl Store {
     fn known(&self) -> MutexGuard<'_, HashSet<Hash>> {
-        self.known.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.known.0.locked()
     }
 
     /// Stores what an entry is about to name, and returns the names.

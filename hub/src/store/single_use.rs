@@ -1,6 +1,6 @@
 //! What may be used once: signatures, proofs and challenges, and the nonces of attestation.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use chrono::{DateTime, TimeDelta, Utc};
 use lazaret_identity::SingleUse;
@@ -11,6 +11,7 @@ use super::Store;
 use super::spent::{self, Spent};
 use super::sql::{Pool, Query, query};
 use super::writer::{Reach, Writer};
+use crate::locked::Locked;
 use crate::refusal::{Kind, Result, store_unavailable};
 
 /// What is spent is remembered this much longer than it counts, in case the clock steps back.
@@ -32,7 +33,7 @@ pub(super) struct Spending {
 impl Spending {
     /// Waits while requests keep coming, since a commit costs as much as several signature checks.
     async fn gather(&self) {
-        let count = || self.waiting.lock().unwrap_or_else(PoisonError::into_inner).len();
+        let count = || self.waiting.locked().len();
         for _ in 0..GATHER_STEPS {
             let before = count();
             tokio::time::sleep(GATHER_STEP).await;
@@ -50,8 +51,7 @@ impl Spending {
             if busy {
                 self.gather().await;
             }
-            let waiting =
-                std::mem::take(&mut *self.waiting.lock().unwrap_or_else(PoisonError::into_inner));
+            let waiting = std::mem::take(&mut *self.waiting.locked());
             let (requests, replies): (Vec<_>, Vec<_>) = waiting.into_iter().unzip();
             if requests.is_empty() {
                 continue;
@@ -92,7 +92,7 @@ impl Store {
         }
         self.current().await?;
         let (reply, fresh) = oneshot::channel();
-        self.spending.waiting.lock().unwrap_or_else(PoisonError::into_inner).push((all, reply));
+        self.spending.waiting.locked().push((all, reply));
         self.spending.arrived.notify_one();
         fresh.await.map_err(|_| store_unavailable())
     }

@@ -5,7 +5,7 @@
 //! that do not are [contended](Reach::Cluster), and run under one lock that is taken before any row.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -16,6 +16,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use super::log;
 use super::replicas::Membership;
 use super::sql::{self, Db, Location};
+use crate::locked::Locked;
 use crate::refusal::{Refusal, Result, store_unavailable};
 
 /// The key of PostgreSQL's advisory lock for contended work.
@@ -88,7 +89,7 @@ impl Writer {
         if db.is_shared() {
             tokio::spawn(queue.serve_shared(db, location, member));
         } else {
-            *shared.local.lock().unwrap_or_else(PoisonError::into_inner) = Some(db);
+            *shared.local.locked() = Some(db);
             let thread = std::thread::Builder::new().name("store-writer".into());
             thread.spawn(|| queue.serve_local()).map_err(Refusal::internal)?;
         }
@@ -191,7 +192,7 @@ impl Queue {
             if group >= BUSY && shared.waiting.load(Ordering::SeqCst) < group {
                 std::thread::sleep(GATHER);
             }
-            let mut db = shared.local.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut db = shared.local.locked();
             let Some(db) = db.as_mut() else { return };
             let commit = async {
                 db.script("BEGIN IMMEDIATE").await?;

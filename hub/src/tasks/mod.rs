@@ -27,7 +27,7 @@ mod withholding;
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use a2a::{Message, StreamResponse, Task};
 use futures_util::stream::BoxStream;
@@ -48,6 +48,7 @@ pub(crate) use sending::Sent;
 use crate::agents::Residents;
 use crate::cluster::Cluster;
 use crate::governance::{Governor, Mandate};
+use crate::locked::Locked;
 use crate::refusal::{Kind, Refusal, Result};
 use crate::store::{Arrival, Store};
 
@@ -135,7 +136,7 @@ impl Tasks {
     }
 
     fn live(&self) -> MutexGuard<'_, HashMap<String, Live>> {
-        self.live.lock().unwrap_or_else(PoisonError::into_inner)
+        self.live.locked()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Sends spans to an OTLP receiver over HTTP, through the guarded client. A receiver that is slow or
 //! away costs spans, and never holds up a task.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -17,6 +17,7 @@ use tokio::sync::watch;
 use super::metrics;
 use super::trace::attribute;
 use crate::config::{Config, TracesConfig};
+use crate::locked::Locked;
 use crate::secrets::Secrets;
 use crate::text;
 
@@ -38,7 +39,7 @@ struct Queue {
 }
 
 fn the_queue() -> MutexGuard<'static, Queue> {
-    QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
+    QUEUE.locked()
 }
 
 pub(super) fn share() -> Option<f64> {

@@ -1,12 +1,14 @@
 //! The last hour in steps of a few seconds, so that the console has charts with no Prometheus.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use crate::locked::Locked;
 
 pub(crate) const STEP: Duration = Duration::from_secs(5);
 const MOST_SAMPLES: usize = 720;
@@ -78,7 +80,7 @@ impl History {
 }
 
 fn history() -> MutexGuard<'static, History> {
-    HISTORY.lock().unwrap_or_else(PoisonError::into_inner)
+    HISTORY.locked()
 }
 
 fn count(counter: &mut u32) {

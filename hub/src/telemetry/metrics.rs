@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
 use prometheus::core::{Collector, MetricVec, MetricVecBuilder};
@@ -13,6 +13,7 @@ use prometheus::{
 use serde::Serialize;
 
 use super::history;
+use crate::locked::Locked;
 
 /// Past this, a family's new series share one whose labels are all [`OTHER`].
 const MOST_SERIES: usize = 512;
@@ -64,7 +65,7 @@ impl<B: MetricVecBuilder + 'static, const N: usize> Bounded<MetricVec<B>, N> {
 
     fn with(&self, labels: [&str; N]) -> B::M {
         let key = self.hasher.hash_one(labels);
-        let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut seen = self.seen.locked();
         let has_room = seen.contains(&key) || (seen.len() < MOST_SERIES && seen.insert(key));
         drop(seen);
         self.family.with_label_values(&if has_room { labels } else { [OTHER; N] })

@@ -3,7 +3,7 @@
 //! With no exporter there are no spans, and a caller's context is only passed on.
 
 use std::fmt;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant, SystemTime};
 
 use hex::FromHex;
@@ -16,6 +16,7 @@ use opentelemetry_proto::tonic::trace::v1::{Span as Record, Status};
 use serde::{Deserialize, Serialize};
 
 use super::export;
+use crate::locked::Locked;
 
 pub(crate) const TRACEPARENT: &str = "traceparent";
 
@@ -124,7 +125,7 @@ impl Span {
     }
 
     pub(crate) fn is_recorded(&self) -> bool {
-        self.record.lock().unwrap_or_else(PoisonError::into_inner).is_some()
+        self.record.locked().is_some()
     }
 
     pub(crate) fn elapsed(&self) -> Duration {
@@ -132,7 +133,7 @@ impl Span {
     }
 
     fn change(&self, change: impl FnOnce(&mut Record)) {
-        if let Some(record) = &mut *self.record.lock().unwrap_or_else(PoisonError::into_inner) {
+        if let Some(record) = &mut *self.record.locked() {
             change(record);
         }
     }
@@ -154,7 +155,7 @@ impl Span {
     }
 
     pub(crate) fn end(&self) {
-        let record = self.record.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let record = self.record.locked().take();
         if let Some(mut record) = record {
             record.end_time_unix_nano =
                 record.start_time_unix_nano + self.elapsed().as_nanos() as u64;

@@ -1,7 +1,7 @@
 //! A worker's connection to one hub.
 
 use std::io;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use lazaret_runtime::ByteStream;
@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use super::Worker;
 use crate::cluster::link::{self, HANDSHAKE, Mode, SMALL, Stream};
 use crate::cluster::workers::wire::{Hello, Purpose, Welcome};
+use crate::locked::Locked;
 use crate::refusal::{Kind, Result};
 
 /// A hub asks its database before it answers a greeting.
@@ -44,7 +45,7 @@ impl Worker {
             }
             Err(error) => return Ok(Some(error.to_string())),
         };
-        let serving = || self.serving.lock().unwrap_or_else(PoisonError::into_inner);
+        let serving = || self.serving.locked();
         let is_new = serving().insert(hub.clone());
         let _ = link::send(&mut connection, &is_new).await;
         if !is_new {

@@ -20,7 +20,7 @@ mod shelf;
 mod visits;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use futures_util::{StreamExt, stream};
 use tokio::sync::OwnedSemaphorePermit;
@@ -38,6 +38,7 @@ pub(crate) use visits::Receipt;
 
 use super::Sandboxes;
 use crate::admission::Admission;
+use crate::locked::Locked;
 use crate::refusal::{Kind, Refusal, Result};
 use crate::state::Folder;
 use crate::store::Store;
@@ -196,7 +197,7 @@ impl Residents {
     }
 
     fn index(&self) -> MutexGuard<'_, Index> {
-        self.index.lock().unwrap_or_else(PoisonError::into_inner)
+        self.index.locked()
     }
 }
 

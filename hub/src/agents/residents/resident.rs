@@ -1,6 +1,6 @@
 //! One named sandbox: its record, the machine that runs it just now, and the tasks that are in it.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
@@ -15,6 +15,7 @@ use super::{Residents, Room, shelf};
 use crate::agents::{Gateway, Notice, Observer, Sandboxes, Used};
 use crate::config::Limits;
 use crate::governance::{Occupants, Presence};
+use crate::locked::Locked;
 use crate::log::{self, Operation, Restored};
 use crate::peer::Connections;
 use crate::refusal::{Refusal, Result};
@@ -166,7 +167,7 @@ impl Resident {
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.locked()
     }
 
     pub(super) fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {

@@ -1,10 +1,12 @@
 //! A place for each caller of one server, so that no session or sandbox is ever shared.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use tokio::time::Instant;
+
+use crate::locked::Locked;
 
 const QUICKEST_SWEEP: Duration = Duration::from_millis(250);
 
@@ -59,7 +61,7 @@ impl<T: Default + Send + Sync + 'static> Callers<T> {
 
 impl<T> Callers<T> {
     fn lock(&self) -> MutexGuard<'_, HashMap<String, Kept<T>>> {
-        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
+        self.kept.locked()
     }
 }
 

@@ -1,7 +1,7 @@
 //! One worker's connection, from its greeting until it is lost or revoked.
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use chrono::Utc;
@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::Fleet;
 use super::wire::{Hello, JoinToken, Load, Offer, Purpose, Welcome};
 use crate::cluster::link::{self, HANDSHAKE, Mode, Opener, SMALL, Stream};
+use crate::locked::Locked;
 use crate::log::Event;
 use crate::refusal::{Kind, Result};
 use crate::store::{Duty, StoredWorker};
@@ -31,7 +32,7 @@ pub(super) struct Connected {
 
 impl Connected {
     fn state(&self) -> MutexGuard<'_, (Duty, Load)> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.locked()
     }
 
     pub(super) fn load(&self) -> Load {
@@ -75,7 +76,7 @@ impl Connected {
     async fn pulse(&self, fleet: &Fleet) -> io::Result<()> {
         let mut stream = tokio::time::timeout(fleet.lease, self.stream(&Purpose::Pulse)).await??;
         loop {
-            let replicas = fleet.replicas.lock().unwrap_or_else(PoisonError::into_inner).clone();
+            let replicas = fleet.replicas.locked().clone();
             tokio::time::timeout(fleet.lease, link::send(&mut stream, &replicas)).await??;
             let load: Load = link::receive(&mut stream, SMALL, fleet.lease).await?;
             let before = std::mem::replace(&mut self.state().1, load);

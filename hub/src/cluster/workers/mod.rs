@@ -7,7 +7,7 @@ mod connection;
 mod placement;
 pub(crate) mod wire;
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
@@ -21,6 +21,7 @@ pub(crate) use placement::Spread;
 use wire::{JoinToken, Load, Offer};
 
 use crate::config::ClusterConfig;
+use crate::locked::Locked;
 use crate::log::Event;
 use crate::refusal::{Kind, Refusal, Result};
 use crate::store::{Duty, Store};
@@ -69,7 +70,7 @@ impl Fleet {
     pub(super) async fn keep_listing_replicas(self: Arc<Self>) {
         while self.store.is_shared() {
             if let Ok(replicas) = self.store.replicas().await {
-                *self.replicas.lock().unwrap_or_else(PoisonError::into_inner) =
+                *self.replicas.locked() =
                     replicas.into_iter().filter_map(|replica| replica.address).collect();
             }
             tokio::time::sleep(Duration::from_secs(1)).await;

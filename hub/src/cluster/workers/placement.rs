@@ -3,7 +3,7 @@
 //! places, so that they are fair between partners over all replicas.
 
 use std::cmp::Reverse;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, Shared};
@@ -18,6 +18,7 @@ use super::Fleet;
 use super::connection::Connected;
 use super::wire::Offer;
 use crate::cluster::link::Stream;
+use crate::locked::Locked;
 use crate::refusal::{Kind, Refusal, Result};
 
 /// How long a better worker has to give a place, before the next is asked too.
@@ -148,7 +149,7 @@ impl Spread {
     }
 
     fn slots(&self) -> MutexGuard<'_, Vec<Slot>> {
-        let mut slots = self.slots.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slots = self.slots.locked();
         let is_due =
             |slot: &Slot| matches!(slot.loaded(), Some(Err((_, at))) if at.elapsed() > RETRY);
         slots.retain(|slot| slot.worker.is_active() && !is_due(slot));

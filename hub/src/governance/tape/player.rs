@@ -13,7 +13,8 @@ use lazaret_broker::{Body, Veto};
 
 use super::{Answer, Asked, Difference, END, Ended, Exchange, FORMAT, Last, place};
 use crate::governance::replies::whole;
-use crate::governance::{Denied, Governor, Mandate, Request, lock};
+use crate::governance::{Denied, Governor, Mandate, Request};
+use crate::locked::Locked;
 use crate::refusal::{Kind, Refusal, Result};
 use crate::store::Labels;
 
@@ -92,7 +93,7 @@ impl Player {
 
     /// Actions that overlap may come in another order, so the first that is the same counts.
     fn take(&self, asked: &Asked) -> Result<(u32, Answer, Bytes), Box<Difference>> {
-        let mut unused = lock(&self.unused);
+        let mut unused = self.unused.locked();
         let is_alike = |(_, exchange, _): &(_, Exchange, _)| exchange.asked.line == asked.line;
         let same = unused.iter().position(|one| is_alike(one) && one.1.asked.body == asked.body);
         if let Some((number, exchange, body)) = same.map(|at| unused.remove(at)) {
@@ -154,7 +155,7 @@ impl Player {
     /// The first way in which a replay that ended so differs from the recording.
     pub(crate) fn compare(&self, ended: &Ended) -> Option<Difference> {
         let skipped = || {
-            let unused = lock(&self.unused);
+            let unused = self.unused.locked();
             let (number, exchange, _) = unused.first()?;
             Some(Difference::new(
                 "request",

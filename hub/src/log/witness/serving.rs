@@ -1,12 +1,13 @@
 //! This hub as a witness: it cosigns a checkpoint only if that extends the last one that it did.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use chrono::Utc;
 use lazaret_identity::vouch::Purpose;
 use lazaret_provenance::{Checkpoint, Error, Hash, Tree, Update, VerifierKey, WitnessKey, proof};
 
+use crate::locked::Locked;
 use crate::log::Event;
 use crate::refusal::{Kind, Refusal, Result};
 use crate::state::Keys;
@@ -97,7 +98,7 @@ impl Witness {
     }
 
     async fn report(&self, origin: &str, both: [&str; 2]) -> Result<()> {
-        if !self.reported.lock().unwrap_or_else(PoisonError::into_inner).insert(origin.into()) {
+        if !self.reported.locked().insert(origin.into()) {
             return Ok(());
         }
         tracing::error!(origin, "a log that this hub witnesses has signed two different histories");

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use http::HeaderValue;
 use lazaret_provenance::Hash;
@@ -11,6 +11,7 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::admission::Admitted;
+use crate::locked::Locked;
 use crate::tasks::Tasks;
 
 static OPEN: Mutex<BTreeMap<CallName, OpenCall>> = Mutex::new(BTreeMap::new());
@@ -32,7 +33,7 @@ pub(super) struct Opened {
 }
 
 fn open() -> MutexGuard<'static, BTreeMap<CallName, OpenCall>> {
-    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+    OPEN.locked()
 }
 
 impl CallName {

@@ -1,7 +1,7 @@
 //! What `rmcp` asks of a server, answered for one admitted request.
 
 use std::borrow::Cow;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use futures_util::future::join_all;
 use rmcp::model::{
@@ -18,6 +18,7 @@ use super::open_calls::CallName;
 use super::{arguments, interpreter};
 use crate::admission::Admitted;
 use crate::agents::Agent;
+use crate::locked::Locked;
 use crate::protocols::incoming::Incoming;
 use crate::protocols::{Front, plain};
 use crate::text::quote;
@@ -108,7 +109,7 @@ impl ServerHandler for Server {
     ) -> Result<CallToolResponse, ErrorData> {
         match &self.offer {
             Offer::One(admitted) if admitted.agent().name == asked.name => {
-                let given = self.arguments.lock().unwrap_or_else(PoisonError::into_inner).take();
+                let given = self.arguments.locked().take();
                 Ok(Call::new(self, admitted, context).answer(given).await.into())
             }
             _ => {

@@ -2,9 +2,11 @@
 //! whichever has waited longest is closed, so a peer that is prompt is never in danger.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::sync::Notify;
+
+use crate::locked::Locked;
 
 #[derive(Debug, Default)]
 pub(super) struct Line(Mutex<State>);
@@ -32,7 +34,7 @@ impl Line {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 }
 

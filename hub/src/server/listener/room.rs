@@ -5,7 +5,7 @@
 //! among partners, and one too many is refused in its own protocol.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep_until};
 use super::LARGEST_HEAD;
 use super::line::{Line, Place};
 use super::shares::{Share, Shares};
+use crate::locked::Locked;
 use crate::refusal::Result;
 
 /// However full the listener is, so many newcomers can stay for long enough to be told so.
@@ -139,7 +140,7 @@ impl Connection {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.locked()
     }
 }
 

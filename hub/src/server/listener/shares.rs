@@ -3,8 +3,9 @@
 //! holds little.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use crate::locked::Locked;
 use crate::refusal::Kind;
 
 #[derive(Debug)]
@@ -34,7 +35,7 @@ impl Shares {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 }
 

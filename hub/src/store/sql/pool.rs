@@ -1,12 +1,13 @@
 //! Connections for single statements, which are mostly reads.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
 
 use super::{Db, Error, Location, Query, Result, Row};
+use crate::locked::Locked;
 
 #[derive(Debug, Clone)]
 pub(in crate::store) struct Pool(Arc<Shared>);
@@ -27,7 +28,7 @@ impl Pool {
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<Db>> {
-        self.0.idle.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.idle.locked()
     }
 
     /// Runs to its end even if nobody waits. A connection on which it fails is closed.
