@@ -22,7 +22,6 @@ mod usage;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lazaret_net::PrivateDestination;
 use lazaret_runtime::Event;
 use url::Url;
 
@@ -278,26 +277,4 @@ async fn interview(sandboxes: &Sandboxes, deadline: Duration) -> Result<Profile>
     let message =
         format!("its A2A server did not start: {cause}\n{}", String::from_utf8_lossy(&printed));
     Err(Kind::Usage.refuse("agent_did_not_start", message.trim_end()))
-}
-
-/// The guarded client, with these private destinations open to it.
-pub(crate) fn outbound_client(
-    config: &Config,
-    open: &[PrivateDestination],
-) -> Result<lazaret_net::Client> {
-    let mut builder = lazaret_net::Client::builder().allow_private(open.to_vec());
-    if let Some(proxy) = &config.proxy {
-        let proxy = proxy.clone().relative_to(&config.resolve("".as_ref()));
-        proxy.check().map_err(|error| config.source.mistake(&["proxy"], error))?;
-        builder = builder.proxy(proxy);
-    }
-    for path in &config.ca_files {
-        let path = config.resolve(path);
-        let mistake = |cause: String| {
-            config.source.mistake(&["ca_files"], format!("{}: {cause}", path.display()))
-        };
-        let pem = std::fs::read(&path).map_err(|error| mistake(error.to_string()))?;
-        builder = builder.add_roots(&pem).map_err(|error| mistake(error.to_string()))?;
-    }
-    Ok(builder.build())
 }

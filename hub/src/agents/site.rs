@@ -14,7 +14,7 @@ use lazaret_runtime::Tier;
 use url::Url;
 
 use super::deferring::Deferral;
-use super::{Agent, Loader, outbound_client, spec};
+use super::{Agent, Loader, spec};
 use crate::config::{AgentConfig, Config, VerifierConfig};
 use crate::hub::Hub;
 use crate::providers::{KeySet, Providers, Written};
@@ -106,10 +106,10 @@ impl Site {
         let url = config.url(bound)?;
         let alias = config.url(format!("localhost:{}", bound.port())).ok();
         let alias = alias.filter(|_| config.public_url.is_none() && bound.ip().is_loopback());
-        let untrusted = outbound_client(&config, &config.allow_private_untrusted)?;
+        let untrusted = config.outbound_client(&config.allow_private_untrusted)?;
         let fetcher = Fetcher { client: untrusted.clone(), setting: "allow_private_untrusted" };
         let written = Fetcher {
-            client: outbound_client(&config, &config.allow_private)?,
+            client: config.outbound_client(&config.allow_private)?,
             setting: "allow_private",
         };
         let providers = Arc::new(Providers::load(&config, &url, &written, &fetcher)?);

@@ -4,6 +4,7 @@ mod actions;
 mod agent;
 mod budgets;
 mod calls;
+mod clients;
 mod cluster;
 mod confidential;
 mod gpus;
@@ -341,15 +342,6 @@ impl Config {
         config.check_provenance()?;
         config.equip_with_models()?;
         Ok(config)
-    }
-
-    /// The guarded client for URLs that this file names.
-    pub(crate) fn written_client(&self) -> Result<lazaret_net::Client> {
-        if let Some(client) = self.written_client.get() {
-            return Ok(client.clone());
-        }
-        let client = crate::agents::outbound_client(self, &self.allow_private)?;
-        Ok(self.written_client.get_or_init(|| client).clone())
     }
 
     /// A path from the file: `~/` is the home folder, and a relative one starts beside the file.

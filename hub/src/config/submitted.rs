@@ -5,7 +5,6 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{AgentConfig, Config, Size};
-use crate::agents::outbound_client;
 use crate::refusal::{Kind, Result};
 use crate::text;
 
@@ -80,21 +79,6 @@ impl Config {
             return Err(self.source.mistake(&["submissions", "expected"], message));
         }
         Ok(())
-    }
-
-    /// The guarded client for an agent's egress or `url`. A partner's addresses are untrusted,
-    /// unless the operator has approved more.
-    pub(crate) fn client_for(&self, agent: &AgentConfig) -> Result<lazaret_net::Client> {
-        match &agent.submitted {
-            Some(origin) => self.partners_client(origin.reaches_private),
-            None => self.written_client(),
-        }
-    }
-
-    pub(crate) fn partners_client(&self, reaches_private: bool) -> Result<lazaret_net::Client> {
-        let granted = self.allow_private.iter().filter(|_| reaches_private);
-        let open: Vec<_> = self.allow_private_untrusted.iter().chain(granted).cloned().collect();
-        outbound_client(self, &open)
     }
 
     /// What is wrong with a table under any configuration. A partner may be told all of it.

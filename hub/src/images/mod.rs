@@ -17,7 +17,6 @@ use zeroize::Zeroizing;
 use progress::Bar;
 pub(crate) use setup::SetupRun;
 
-use crate::agents::outbound_client;
 use crate::config::{AgentConfig, Config, ImageSource};
 use crate::operator::{self, Claim};
 use crate::refusal::{Kind, Refusal, Result};
@@ -116,9 +115,9 @@ impl<'a> Images<'a> {
         let access = Access {
             written: match self.lent {
                 Some(lent) => config.partners_client(lent.private)?,
-                None => outbound_client(config, &config.allow_private)?,
+                None => config.outbound_client(&config.allow_private)?,
             },
-            untrusted: outbound_client(config, &config.allow_private_untrusted)?,
+            untrusted: config.outbound_client(&config.allow_private_untrusted)?,
             plain_http: registry.plain_http,
             login,
             token_service: registry.token_service,

@@ -15,7 +15,7 @@ use super::{
     agents, audited, cluster, collateral, governance, keys, partners, provenance, replicas,
     sandboxes, sessions, status, submissions, tasks,
 };
-use crate::agents::{Site, outbound_client};
+use crate::agents::Site;
 use crate::config::Config;
 use crate::hub::Hub;
 use crate::refusal::{Kind, Result};
@@ -105,7 +105,7 @@ impl Door {
     /// Tells it where collateral comes from, unless a serving hub has.
     pub(super) fn prepare_appraiser(&self, config: &Config) -> Result<()> {
         if self.serving.upgrade().is_none() {
-            self.hub.appraiser.configure(config, outbound_client(config, &config.allow_private)?);
+            self.hub.appraiser.configure(config, config.outbound_client(&config.allow_private)?);
         }
         Ok(())
     }

@@ -14,7 +14,6 @@ use url::Url;
 use zeroize::Zeroizing;
 
 use super::{Value, local};
-use crate::agents::outbound_client;
 use crate::config::Config;
 use crate::config::secrets::{AppRole, KvEntry, KvVersion, Login, VaultPath};
 use crate::refusal::{Kind, Result};
@@ -67,7 +66,7 @@ impl VaultServer {
             let message = "the configuration needs a [vault] table, with a `url` and a `token`";
             Kind::Usage.refuse("invalid_config", message)
         })?;
-        let client = outbound_client(config, &config.allow_private)?;
+        let client = config.outbound_client(&config.allow_private)?;
         client.check(&written.url).map_err(|e| config.source.mistake(&["vault", "url"], e))?;
         let namespace = written.namespace.as_ref().map(|name| name.as_str().parse()).transpose();
         let namespace = namespace.map_err(|e| config.source.mistake(&["vault", "namespace"], e))?;
