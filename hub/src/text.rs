@@ -8,6 +8,8 @@ use crate::refusal::{Refusal, Result};
 
 /// Room for the largest receipt.
 const LARGEST_FILE: u64 = 512 << 20;
+/// How many bytes are kept from the end of what a program prints, to say why it failed.
+pub(crate) const LAST_WORDS: usize = 4096;
 
 /// Reads a text file in UTF-8 or, as Windows shells write it, UTF-16, less any byte order mark.
 pub(crate) fn read(path: &Path) -> Result<String> {
@@ -84,6 +86,12 @@ pub(crate) fn cut(text: &str) -> String {
         Some(start) if start.len() < text.len() => format!("{start}…"),
         _ => text.into(),
     }
+}
+
+/// Adds to what a program has printed, of which only the end is kept.
+pub(crate) fn keep_last_words(printed: &mut Vec<u8>, more: &[u8]) {
+    printed.extend_from_slice(more);
+    printed.drain(..printed.len().saturating_sub(LAST_WORDS));
 }
 
 /// A hint that names the candidate nearest to `name`.

@@ -49,11 +49,11 @@ use crate::governance::{Rulebook, Turns};
 use crate::hub::Hub;
 use crate::peer::{Attested, Demand, Link, PeerHub, Profile, Sealing, Whereabouts};
 use crate::refusal::{Kind, Refusal, Result};
+use crate::text::keep_last_words;
 
 const DEFAULT_CONCURRENCY: u16 = 32;
 /// The least time that a server has to start when it is loaded, while others start beside it.
 const STARTUP: Duration = Duration::from_secs(60);
-const LAST_WORDS: usize = 4096;
 /// A remote agent that takes longer to give its card is listed by its description alone.
 const CARD_WAIT: Duration = Duration::from_secs(2);
 
@@ -251,8 +251,7 @@ async fn interview(sandboxes: &Sandboxes, deadline: Duration) -> Result<Profile>
     let mut printed = Vec::new();
     let listen = async {
         while let Some(Event::Stdout(bytes) | Event::Stderr(bytes)) = server.output().await {
-            printed.extend_from_slice(&bytes);
-            printed.drain(..printed.len().saturating_sub(LAST_WORDS));
+            keep_last_words(&mut printed, &bytes);
         }
         server.ended().await.to_string()
     };

@@ -18,9 +18,8 @@ use crate::hub::Hub;
 use crate::locked::Locked;
 use crate::log::Event;
 use crate::refusal::{Kind, Refusal, Result};
-use crate::text::harmless;
+use crate::text::{harmless, keep_last_words};
 
-const LAST_WORDS: usize = 4096;
 const PAGE: u64 = 4096;
 
 pub(crate) struct SetupRun<'a> {
@@ -131,8 +130,7 @@ impl SetupRun<'_> {
             use lazaret_runtime::Event::{Ended, Stderr, Stdout};
             match way_out.closed.run_until_cancelled(run.next()).await {
                 Some(Some(Stdout(bytes) | Stderr(bytes))) => {
-                    printed.extend_from_slice(&bytes);
-                    printed.drain(..printed.len().saturating_sub(LAST_WORDS));
+                    keep_last_words(&mut printed, &bytes);
                 }
                 Some(Some(Ended(Outcome::Exited(0)))) => {
                     way_out.closed.cancel();

@@ -13,10 +13,10 @@ use crate::agents::{Notice, Observer};
 use crate::governance::{Difference, Ended, Player};
 use crate::refusal::{Refusal, Result};
 use crate::store::Detail;
+use crate::text::LAST_WORDS;
 
 /// In the store, the partner of every replay. Each holds a copy of somebody's messages.
 pub(crate) const REPLAYS: &str = "replays";
-const LAST_WORDS: usize = 4096;
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub(crate) struct Replayed {

@@ -14,9 +14,9 @@ use super::fault::{Fault, Trouble};
 use super::incoming::{self, Incoming};
 use crate::agents::{Gateway, Notice, Observer, Sandboxes, bound_to};
 use crate::store::Store;
+use crate::text::keep_last_words;
 
 const QUEUED: usize = 16;
-const LAST_WORDS: usize = 4096;
 
 /// A server's sandbox, which is destroyed when this is dropped.
 #[derive(Debug)]
@@ -152,8 +152,7 @@ impl Reader {
     }
 
     async fn aside(&mut self, bytes: &[u8]) {
-        self.last_words.extend_from_slice(bytes);
-        self.last_words.drain(..self.last_words.len().saturating_sub(LAST_WORDS));
+        keep_last_words(&mut self.last_words, bytes);
         self.gateway.tell(Notice::printed(bytes)).await;
     }
 }
