@@ -26,6 +26,7 @@ mod reporting;
 mod request;
 mod tape;
 mod tokens;
+mod transport;
 mod turns;
 mod undo;
 
