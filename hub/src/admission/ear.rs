@@ -1,10 +1,10 @@
-//! EAT Attestation Results (draft-ietf-rats-ear-04): the hub's own, and reading other verifiers'.
+//! EAT Attestation Results (draft-ietf-rats-ear-04), as the hub issues and reads its own.
 
 use std::collections::BTreeMap;
 
 use chrono::{DateTime, SubsecRound, Utc};
 use lazaret_identity::vouch::Purpose;
-use lazaret_identity::{Did, Error, Jwk, Jwt, jws};
+use lazaret_identity::{Did, Error, jws};
 use lazaret_provenance::Hash;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -14,9 +14,7 @@ use super::wire::AttestationResult;
 use crate::refusal::{Refusal, Result};
 
 const TYP: &str = "eat+jwt";
-const PROFILE: &str = "tag:ietf.org,2026:rats/ear#04";
-/// The profile of earlier drafts, which spell their claims with dots.
-const OLD_PROFILE: &str = "tag:github.com,2023:veraison/ear";
+pub(super) const PROFILE: &str = "tag:ietf.org,2026:rats/ear#04";
 const CPU: &str = "cpu";
 
 #[derive(Serialize, Deserialize)]
@@ -144,73 +142,5 @@ impl Admission {
             measured: ear.measured,
             trusting: ear.trusting,
         })
-    }
-}
-
-/// The claims of another verifier's token, whose signature is the caller's to check.
-pub(super) struct Foreign<'a>(pub(super) &'a Jwt);
-
-impl Foreign<'_> {
-    pub(super) fn is_ear(&self) -> bool {
-        matches!(self.0.text("eat_profile"), Some(PROFILE | OLD_PROFILE))
-    }
-
-    pub(super) fn issued(&self) -> Option<DateTime<Utc>> {
-        DateTime::from_timestamp(self.0.claims().get("iat")?.as_f64()? as i64, 0)
-    }
-
-    pub(super) fn simulated(&self) -> bool {
-        self.0.claims().get("simulated").is_some_and(|flag| *flag != false)
-    }
-
-    /// The key that it is bound to.
-    pub(super) fn key(&self) -> Option<Did> {
-        let confirmation = self.0.claims().get("cnf")?;
-        match confirmation.get("jwk") {
-            Some(jwk) => Some(Did::of(&Jwk::deserialize(jwk).ok()?.into_curve_key().ok()?)),
-            None => Did::from_key_id(confirmation.get("kid")?.as_str()?).ok(),
-        }
-    }
-
-    fn submodules(&self) -> impl Iterator<Item = &Value> {
-        self.0
-            .claims()
-            .get("submods")
-            .and_then(Value::as_object)
-            .into_iter()
-            .flat_map(|all| all.values())
-    }
-
-    /// The first status that is not good, of the whole or of a part.
-    pub(super) fn objection(&self) -> Option<&str> {
-        let of_parts =
-            self.submodules().map(|part| part.get("ear_status").or(part.get("ear.status")));
-        let of_whole = self.0.claims().get("ear_status").map(Some);
-        let mut statuses =
-            of_parts.chain(of_whole).map(|status| status.and_then(Value::as_str).unwrap_or("none"));
-        statuses
-            .find(|status| *status != "affirming" && !(*status == "warning" && self.simulated()))
-    }
-
-    fn submodule(&self, name: &str) -> Option<&Value> {
-        self.0.claims().get("submods")?.get(name)
-    }
-
-    pub(super) fn passed(&self, submodule: &str, policy: &str) -> bool {
-        self.submodule(submodule).is_some_and(|part| {
-            let listed = part.get("ear_appraisal_policy_ids").and_then(Value::as_array);
-            listed
-                .into_iter()
-                .flatten()
-                .chain(part.get("ear.appraisal-policy-id"))
-                .any(|id| id == policy)
-        })
-    }
-
-    /// A hub appraises GPUs with their CPU, and lists them among its claims.
-    pub(super) fn lists_gpus(&self, submodule: &str) -> bool {
-        let gpus =
-            self.submodule(submodule).and_then(|part| part.pointer("/ear_attester_claims/gpus"));
-        gpus.and_then(Value::as_array).is_some_and(|gpus| !gpus.is_empty())
     }
 }

@@ -13,6 +13,7 @@ mod exchange;
 mod identity;
 mod partners;
 mod pass;
+mod passport;
 mod policies;
 mod rates;
 mod refusals;
