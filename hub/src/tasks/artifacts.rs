@@ -6,7 +6,7 @@ use std::time::Duration;
 use a2a::{Artifact, Part};
 use lazaret_runtime::Input;
 
-use super::progress::Join;
+use super::content::Join;
 
 /// The id of the artifact that holds standard output.
 pub(crate) const STDOUT: &str = "stdout";

@@ -11,8 +11,9 @@ use lazaret_runtime::{Event, Input, Outcome, Run};
 use tokio::time::{Instant, sleep_until};
 
 use super::artifacts::{GATHER, Printed, STDOUT, artifact, file, file_name};
+use super::content::Join;
 use super::ending::Ending;
-use super::progress::{Join, Progress};
+use super::progress::Progress;
 use super::revival::{Place, Waiting};
 use super::tenant::Tenant;
 use crate::agents::{Enrolled, Notice, Observer, Sandboxes, Used, bound_to};

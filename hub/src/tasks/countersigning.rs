@@ -11,8 +11,9 @@ use lazaret_provenance::{Digest, Hash, Salt};
 use tokio::time::{sleep, timeout};
 
 use super::Tasks;
+use super::content::digest;
 use super::ending::Ending;
-use super::progress::{Progress, digest};
+use super::progress::Progress;
 use super::tenant::Tenant;
 use crate::log::Peered;
 use crate::peer::{PeerHub, REFUSED};

@@ -8,8 +8,9 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use super::artifacts::{GATHER, Printed, STDOUT, artifact, file};
+use super::content::Join;
 use super::ending::Ending;
-use super::progress::{Join, Progress};
+use super::progress::Progress;
 use super::tenant::Tenant;
 use crate::agents::interpreter::{Broken, Order, Ran, Sitting};
 use crate::agents::{Observer, Sandboxes};

@@ -13,8 +13,9 @@ use lazaret_runtime::{Limit, Outcome};
 use tokio::time::{sleep, timeout};
 
 use super::Turn;
+use super::content::digest;
 use super::ending::Ending;
-use super::progress::{Progress, digest};
+use super::progress::Progress;
 use super::revival::{Place, Waiting};
 use super::tenant::Tenant;
 use crate::agents::{Backend, Lease, Observer, Running, Used, bound_to_resident};

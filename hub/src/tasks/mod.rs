@@ -4,6 +4,7 @@
 mod artifacts;
 mod calling;
 mod command;
+mod content;
 mod conversation;
 mod countersigning;
 mod ending;
@@ -37,10 +38,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use artifacts::STDOUT;
+pub(crate) use content::content_of;
 use feed::{Feed, Subscription};
 pub(crate) use id::belongs_to;
 pub(crate) use interpreting::{INTERPRETER_KEY, RESULT, STDERR};
-pub(crate) use progress::content_of;
 pub(crate) use reading::{is_settled, not_found, state_word};
 pub(crate) use replay::{REPLAYS, Replayed};
 pub(crate) use sending::Sent;

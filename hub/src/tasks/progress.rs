@@ -5,14 +5,15 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use a2a::{
-    Artifact, Message, Part, PartContent, StreamResponse, Task, TaskArtifactUpdateEvent, TaskState,
-    TaskStatus, TaskStatusUpdateEvent,
+    Artifact, Message, StreamResponse, Task, TaskArtifactUpdateEvent, TaskState, TaskStatus,
+    TaskStatusUpdateEvent,
 };
 use chrono::{SubsecRound, Utc};
-use lazaret_provenance::{Entry, Hash, Kept, Salt};
+use lazaret_provenance::{Entry, Hash, Kept};
 use lazaret_runtime::Facts;
 use serde_json::Value;
 
+use super::content::{Join, digest, merge};
 use super::countersigning::Owed;
 use super::ending::{Ending, Form};
 use super::feed::{Feed, Item, Opening, is_waiting};
@@ -26,15 +27,6 @@ use crate::refusal::{Refusal, Result};
 use crate::store::{Arrival, Change, Counterpart, Store};
 
 pub(super) type Metadata = Option<HashMap<String, Value>>;
-
-/// How a chunk joins the artifact that has its id.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Join {
-    Replace,
-    Append,
-    /// Text that continues the artifact's last part.
-    Continue,
-}
 
 #[derive(Debug)]
 pub(super) struct Progress {
@@ -81,26 +73,6 @@ pub(super) struct Before {
 /// A2A's timestamps have milliseconds, and paging relies on the stored time being the shown one.
 pub(super) fn status(state: TaskState, message: Option<Message>) -> TaskStatus {
     TaskStatus { state, message, timestamp: Some(Utc::now().trunc_subsecs(3)) }
-}
-
-pub(super) fn digest(salt: &Salt, parts: &[Part]) -> Digest {
-    Digest::of(salt, &content_of(parts))
-}
-
-/// The parts' contents, one after another.
-pub(crate) fn content_of(parts: &[Part]) -> Vec<u8> {
-    let content = |part: &'_ Part| -> Vec<u8> {
-        match &part.content {
-            PartContent::Text(text) | PartContent::Url(text) => text.as_bytes().into(),
-            PartContent::Raw(bytes) => bytes.clone(),
-            PartContent::Data(value) => {
-                let mut sorted = value.clone();
-                sorted.sort_all_objects();
-                sorted.to_string().into()
-            }
-        }
-    };
-    parts.iter().map(content).collect::<Vec<_>>().concat()
 }
 
 fn history(task: &Task) -> &[Message] {
@@ -447,27 +419,4 @@ struct Update {
     status: TaskStatus,
     messages: Vec<Message>,
     event: Arc<StreamResponse>,
-}
-
-/// Adds a chunk to its artifact, and returns the position of that.
-pub(super) fn merge(artifacts: &mut Vec<Artifact>, chunk: Artifact, join: Join) -> usize {
-    let known = artifacts.iter_mut().enumerate().find(|(_, a)| a.artifact_id == chunk.artifact_id);
-    let Some((position, artifact)) = known else {
-        artifacts.push(chunk);
-        return artifacts.len() - 1;
-    };
-    match (join, artifact.parts.last_mut().map(|part| &mut part.content)) {
-        (Join::Replace, _) => {
-            *artifact = chunk;
-            return position;
-        }
-        (Join::Continue, Some(PartContent::Text(text))) => {
-            text.extend(chunk.parts.iter().filter_map(Part::as_text));
-        }
-        _ => artifact.parts.extend(chunk.parts),
-    }
-    if let Some(more) = chunk.metadata {
-        artifact.metadata.get_or_insert_default().extend(more);
-    }
-    position
 }

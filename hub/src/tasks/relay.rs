@@ -5,10 +5,11 @@ use a2a::{Artifact, Message, Part, Role, StreamResponse, Task, TaskState, TaskSt
 use chrono::{DateTime, Utc};
 use lazaret_runtime::{Limit, Outcome};
 
+use super::content::Join;
 use super::ending::{Ending, Form};
 use super::feed::{Item, Opening, is_waiting};
 use super::line::Line;
-use super::progress::{Join, Metadata, Progress};
+use super::progress::{Metadata, Progress};
 use super::weight::Weight;
 use crate::peer::invalid;
 use crate::store::Counterpart;

@@ -12,9 +12,9 @@ use lazaret_provenance::delegation::Terms;
 use lazaret_provenance::{Hash, Salt};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
+use super::content::digest;
 use super::feed::{Feed, Opening, Subscription, is_waiting};
 use super::forwarding::{Carried, Operation, only_answer};
-use super::progress::digest;
 use super::reading::{Until, detail, follow, view, while_admitted};
 use super::weight::Weight;
 use super::{Events, FollowUp, Tasks, Turn, not_waiting};

@@ -3,8 +3,9 @@
 
 use a2a::{Artifact, Message, Task, TaskState};
 
+use super::content::{Join, merge};
 use super::ending::{Ending, Form, words};
-use super::progress::{Join, Progress, merge};
+use super::progress::Progress;
 use crate::refusal::Result;
 
 impl Progress {
