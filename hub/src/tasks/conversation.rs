@@ -20,7 +20,7 @@ use super::relay::Relay;
 use super::revival::Waiting;
 use super::tenant::Tenant;
 use super::weight::Weight;
-use super::{FollowUp, Turn};
+use super::{FollowUp, Tasks, Turn};
 use crate::agents::Observer;
 use crate::governance::Turn as Place;
 use crate::peer::{Answers, REFUSED, invalid};
@@ -31,17 +31,17 @@ const LAST_WORD: Duration = Duration::from_millis(250);
 /// All of a task's messages are held in memory while it lives.
 const LARGEST_HISTORY: usize = 128 << 20;
 
-pub(super) struct Conversation<'a> {
-    pub(super) tenant: &'a Arc<Tenant>,
-    pub(super) progress: &'a mut Progress,
-    pub(super) inbox: mpsc::Receiver<FollowUp>,
+struct Conversation<'a> {
+    tenant: &'a Arc<Tenant>,
+    progress: &'a mut Progress,
+    inbox: mpsc::Receiver<FollowUp>,
     /// The agent's answer to the latest message.
-    pub(super) answers: &'a mut Answers,
-    pub(super) draining: &'a CancellationToken,
+    answers: &'a mut Answers,
+    draining: &'a CancellationToken,
     /// What later messages have reserved.
-    pub(super) memory: Vec<OwnedSemaphorePermit>,
+    memory: Vec<OwnedSemaphorePermit>,
     /// Held for as long as its way out is open, if it must be alone in its sandbox.
-    pub(super) floor: Option<OwnedMutexGuard<()>>,
+    floor: Option<OwnedMutexGuard<()>>,
 }
 
 /// One message of the caller's, and the agent's work on it.
@@ -62,9 +62,61 @@ pub(super) enum Start {
     Waiting(Box<Waiting>),
 }
 
+impl Tasks {
+    /// Runs a task on an A2A agent until that or `stop` ends it. `None` if it is left waiting for a
+    /// later hub.
+    pub(super) async fn converse(
+        &self,
+        tenant: &Arc<Tenant>,
+        (mut line, start): (Option<Line>, Start),
+        progress: &mut Progress,
+        inbox: mpsc::Receiver<FollowUp>,
+        stop: impl Future<Output = Ending>,
+    ) -> Option<Ending> {
+        let mut answers = stream::empty().boxed();
+        let conversation = Conversation {
+            tenant,
+            progress,
+            inbox,
+            answers: &mut answers,
+            draining: &self.draining,
+            memory: Vec::new(),
+            floor: None,
+        };
+        let ending = tokio::select! {
+            biased;
+            ending = stop => ending,
+            ending = conversation.run(start, &mut line) => ending,
+        };
+        let Some(line) = line else { return Some(ending) };
+        let can_wait = progress.waiting.is_some() && progress.state() == TaskState::InputRequired;
+        if can_wait && ending.code == "interrupted" {
+            line.park();
+            return None;
+        }
+        progress.used = line.used();
+        if !ending.is_agents_own() {
+            let suspect = ending.state == TaskState::Failed && ending.code != "input_timeout";
+            let abandon =
+                Box::pin(line.abandon(progress.counterpart.task.clone(), answers, suspect));
+            match tenant.peer() {
+                // Another hub has a receipt only once its own task has ended.
+                Some(_) => {
+                    progress.counterpart.task = abandon.await.or(progress.counterpart.task.take())
+                }
+                None => drop(self.running.spawn(abandon)),
+            }
+        }
+        match tenant.agent.sandboxes() {
+            None => Some(Box::pin(self.take_receipt(tenant, progress, ending)).await),
+            Some(_) => Some(ending),
+        }
+    }
+}
+
 impl Conversation<'_> {
     /// Leaves its line in `line`, so that the agent can be told if the hub ends the task first.
-    pub(super) async fn run(mut self, start: Start, line: &mut Option<Line>) -> Ending {
+    async fn run(mut self, start: Start, line: &mut Option<Line>) -> Ending {
         let talk = async {
             let limits = &self.tenant.agent.config.limits;
             let mut relay = Relay::new(limits.resolve().output);

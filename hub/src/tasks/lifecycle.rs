@@ -5,15 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use a2a::{Task, TaskState};
-use futures_util::stream::{self, StreamExt};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::conversation::{Conversation, Start};
 use super::ending::Ending;
 use super::feed::{Feed, Subscription};
-use super::line::Line;
 use super::oversight::Begin;
 use super::progress::{Progress, status};
 use super::sending::Delivery;
@@ -252,56 +249,6 @@ impl Tasks {
             () = cancel.cancelled() => Ending::canceled("canceled", "the caller canceled the task"),
             () = observer.left() => Ending::canceled("canceled", "its author stopped watching"),
             () = self.stopping.cancelled() => Ending::interrupted(),
-        }
-    }
-
-    /// Runs a task on an A2A agent until that or `stop` ends it. `None` if it is left waiting for a
-    /// later hub.
-    pub(super) async fn converse(
-        &self,
-        tenant: &Arc<Tenant>,
-        (mut line, start): (Option<Line>, Start),
-        progress: &mut Progress,
-        inbox: mpsc::Receiver<FollowUp>,
-        stop: impl Future<Output = Ending>,
-    ) -> Option<Ending> {
-        let mut answers = stream::empty().boxed();
-        let conversation = Conversation {
-            tenant,
-            progress,
-            inbox,
-            answers: &mut answers,
-            draining: &self.draining,
-            memory: Vec::new(),
-            floor: None,
-        };
-        let ending = tokio::select! {
-            biased;
-            ending = stop => ending,
-            ending = conversation.run(start, &mut line) => ending,
-        };
-        let Some(line) = line else { return Some(ending) };
-        let can_wait = progress.waiting.is_some() && progress.state() == TaskState::InputRequired;
-        if can_wait && ending.code == "interrupted" {
-            line.park();
-            return None;
-        }
-        progress.used = line.used();
-        if !ending.is_agents_own() {
-            let suspect = ending.state == TaskState::Failed && ending.code != "input_timeout";
-            let abandon =
-                Box::pin(line.abandon(progress.counterpart.task.clone(), answers, suspect));
-            match tenant.peer() {
-                // Another hub has a receipt only once its own task has ended.
-                Some(_) => {
-                    progress.counterpart.task = abandon.await.or(progress.counterpart.task.take())
-                }
-                None => drop(self.running.spawn(abandon)),
-            }
-        }
-        match tenant.agent.sandboxes() {
-            None => Some(Box::pin(self.take_receipt(tenant, progress, ending)).await),
-            Some(_) => Some(ending),
         }
     }
 
