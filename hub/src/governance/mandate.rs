@@ -6,10 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
-use lazaret_identity::jws;
-use lazaret_identity::vouch::Purpose;
 use lazaret_policy::Caller;
-use serde_json::json;
 use tokio::sync::{Semaphore, SetOnce, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -29,8 +26,6 @@ use crate::store::{Allowance, Labels, Scope, Span, Totals};
 /// How often processor time is read, where a budget limits it.
 pub(crate) const CPU_READING: Duration = Duration::from_millis(100);
 const MOST_IN_FLIGHT: usize = 32;
-const SUBJECT_TYP: &str = "lazaret-subject+jwt";
-const SUBJECT_LIFETIME: i64 = 300;
 
 /// What a mandate is made from.
 #[derive(Debug, Clone)]
@@ -400,25 +395,5 @@ impl Mandate {
             true => format!("task {}", self.trail.task),
             false => self.scope.owner.clone(),
         }
-    }
-
-    /// A token in which the hub names its caller to an authorization server.
-    pub(crate) fn subject_token(&self, audience: &str) -> Result<String> {
-        let (caller, keys, now) = (self.caller(), &self.governor.keys, Utc::now().timestamp());
-        if caller.subject.is_empty() {
-            return Err(Kind::Forbidden.refuse("no_subject", "the task's caller has no identity"));
-        }
-        let claims = json!({
-            "iss": keys.did,
-            "aud": audience,
-            "sub": caller.subject,
-            "authority": caller.authority,
-            "partner": caller.partner,
-            "agent": self.scope.agent,
-            "jti": uuid::Uuid::new_v4().to_string(),
-            "iat": now,
-            "exp": now + SUBJECT_LIFETIME,
-        });
-        jws::sign(&keys.current(Purpose::Requests), SUBJECT_TYP, &claims).map_err(Refusal::internal)
     }
 }

@@ -24,6 +24,7 @@ mod pump;
 mod replies;
 mod reporting;
 mod request;
+mod subject_token;
 mod tape;
 mod tokens;
 mod transport;
