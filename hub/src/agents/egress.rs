@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use http::Response;
-use http_body_util::{BodyExt, Full};
+use http_body_util::BodyExt;
 use lazaret_broker::{
     Action, Body, Broker, Decision, Failure, Form, HubError, Secret, SecretBinding, Subject, Veto,
 };
@@ -21,7 +21,7 @@ use super::tools::{self, Toolbox};
 use super::{Notice, Observer, Sandboxes, Switchboard};
 use crate::governance::{
     Aim, Courier, Denied, Journal, Launch, Mandate, Occupants, Presence, Request, Rulebook, Scene,
-    Source, rule_withdrawn,
+    Source, rule_withdrawn, whole,
 };
 use crate::locked::Locked;
 use crate::refusal::Result;
@@ -224,7 +224,7 @@ impl<F: Future<Output = Result<Bytes, Failure>> + Send + 'static> Courier for By
             let call = async move {
                 let result = self.0.await?;
                 meter.inbound(result.len());
-                Ok(Response::new(Full::new(result).map_err(|never| match never {}).boxed_unsync()))
+                Ok(Response::new(whole(result)))
             };
             call.boxed()
         }))

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use http::{StatusCode, header};
-use http_body_util::{BodyExt, Full};
 use lazaret_broker::{Broker, Decision, HubError, Rule, Secret, Target, Verdict};
 use lazaret_policy::Effect;
 use schemars::JsonSchema;
@@ -12,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Loader;
 use super::tools::Toolbox;
 use crate::config::{AgentConfig, Undo};
-use crate::governance::Prepared;
+use crate::governance::{Prepared, whole};
 use crate::log::{Attempt, Governed, Trail};
 use crate::refusal::{Kind, Result};
 use crate::secrets::Secrets;
@@ -175,9 +174,8 @@ impl Loader<'_> {
         for (name, value) in headers.into_iter().chain(of_body) {
             request = request.header(name, value);
         }
-        let body = Full::from(json.map(|json| json.to_string()).unwrap_or_default());
-        let request =
-            request.body(body.map_err(|never| match never {}).boxed_unsync()).map_err(unsent)?;
+        let body = whole(json.map(|json| json.to_string()).unwrap_or_default().into());
+        let request = request.body(body).map_err(unsent)?;
         let reply = broker.map_err(unsent)?.request(request, undoer.clone()).await;
         let code = reply.headers().get("lazaret-code").and_then(|code| code.to_str().ok());
         match (reply.status(), code) {

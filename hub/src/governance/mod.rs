@@ -50,6 +50,7 @@ pub(crate) use journal::{Journal, Source};
 pub(crate) use mandate::{CPU_READING, Mandate, Subject};
 pub(crate) use occupants::{MOST_DENIALS, Occupants, Presence};
 pub(crate) use permit::{Permit, Permitted};
+pub(crate) use replies::whole;
 pub(crate) use reporting::task_span;
 pub(crate) use request::{Request, is_volatile};
 pub(crate) use tape::{Difference, Ended, Player, Recorder, Tape};

@@ -7,13 +7,13 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::Response;
-use http_body_util::{BodyExt, Full};
+use http_body_util::BodyExt;
 use lazaret_broker::{Failure, Veto};
 use lazaret_provenance::Hash;
 use serde_json::Value;
 use tokio::sync::oneshot;
 
-use super::{Aim, Courier, Launch, Mandate, Occupants, Request, Scene};
+use super::{Aim, Courier, Launch, Mandate, Occupants, Request, Scene, whole};
 use crate::refusal::{Kind, Refusal, Result};
 
 /// An action that has been decided and logged, and whose reply is awaited.
@@ -46,7 +46,7 @@ impl Courier for ByItsTask {
                 let unsent = |veto| Failure { veto, maybe_sent: false };
                 let (reply, size) = self.reply.await.map_err(gone)?.map_err(unsent)?;
                 meter.inbound(size);
-                Ok(Response::new(Full::new(reply).map_err(|never| match never {}).boxed_unsync()))
+                Ok(Response::new(whole(reply)))
             };
             replying.boxed()
         }))

@@ -45,7 +45,7 @@ pub(super) fn place(what: &str, task: &str, number: u32) -> String {
     format!("{what} {task} {number}")
 }
 
-pub(super) fn whole(bytes: Bytes) -> Body {
+pub(crate) fn whole(bytes: Bytes) -> Body {
     Full::new(bytes).map_err(|never| match never {}).boxed_unsync()
 }
 
