@@ -19,11 +19,11 @@ use super::denials::{Denied, veto};
 use super::gauge::Gauge;
 use super::ledger::{Finding, Row};
 use super::replies::{self, Pending};
-use super::{Mandate, Occupants, Request, Tape};
+use super::{Aim, Mandate, Occupants, Request, Tape};
 use crate::config::Config;
 use crate::locked::Locked;
 use crate::log::{Attempt, Digest, Governed};
-use crate::refusal::{Refusal, Result};
+use crate::refusal::{Kind, Refusal, Result};
 use crate::store::{Committed, Fate, Intent, Labels, StoredEffect, Write};
 
 /// Sends an action, which this entry has allowed. Nothing has been contacted before it is called.
@@ -55,6 +55,32 @@ pub(crate) struct Scene {
 }
 
 impl Scene {
+    /// That of an action which the hub itself performs for one task.
+    pub(super) fn of_one(
+        task: &Arc<Mandate>,
+        sandbox: Option<&str>,
+        occupants: &Occupants,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            sandbox: sandbox.map(String::from),
+            by: task.scope.agent.clone(),
+            occupants: occupants.clone(),
+            first: task.clone(),
+            working: vec![task.clone()],
+        })
+    }
+
+    /// Logs a denial, unless it is the hub's own fault, and returns it as its task is told of it.
+    pub(super) async fn refuse(&self, denied: Denied, aim: &Aim) -> Refusal {
+        if denied.veto.is_refusal()
+            && let Err(unlogged) =
+                denied.log(&self.occupants, self.sandbox.as_deref(), (aim, &[])).await
+        {
+            return unlogged;
+        }
+        Kind::Forbidden.refuse(denied.veto.code().to_owned(), denied.veto.message())
+    }
+
     pub(crate) async fn act(
         self: Arc<Self>,
         request: Request,

@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use lazaret_broker::Veto;
 
 use super::{Aim, Courier, Launch, Mandate, Occupants, Request, Scene};
-use crate::refusal::{Kind, Result};
+use crate::refusal::Result;
 
 /// The task's own line sends it, once this has let it through.
 struct ByItsLine;
@@ -23,18 +23,9 @@ impl Mandate {
     pub(crate) async fn dispatch(self: &Arc<Self>, sent: serde_json::Value) -> Result<()> {
         let (occupants, aim) = (Occupants::default(), Aim::Agent(self.scope.agent.clone()));
         let _present = occupants.enter(self, false);
-        let scene = Arc::new(Scene {
-            sandbox: None,
-            by: self.scope.agent.clone(),
-            occupants: occupants.clone(),
-            first: self.clone(),
-            working: vec![self.clone()],
-        });
+        let scene = Scene::of_one(self, None, &occupants);
         let request = Request::carrying(aim.clone(), sent);
-        let Err(denied) = scene.act(request, ByItsLine).await else { return Ok(()) };
-        if denied.veto.is_refusal() {
-            denied.log(&occupants, None, (&aim, &[])).await?;
-        }
-        Err(Kind::Forbidden.refuse(denied.veto.code().to_owned(), denied.veto))
+        let Err(denied) = scene.clone().act(request, ByItsLine).await else { return Ok(()) };
+        Err(scene.refuse(denied, &aim).await)
     }
 }

@@ -14,7 +14,7 @@ use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::{Aim, Courier, Launch, Mandate, Occupants, Request, Scene, whole};
-use crate::refusal::{Kind, Refusal, Result};
+use crate::refusal::{Refusal, Result};
 
 /// An action that has been decided and logged, and whose reply is awaited.
 pub(crate) struct Permit {
@@ -75,27 +75,17 @@ impl Mandate {
         aim: Aim,
         content: Value,
     ) -> Result<Permitted> {
-        let scene = Arc::new(Scene {
-            sandbox: Some(sandbox.into()),
-            by: self.scope.agent.clone(),
-            occupants: occupants.clone(),
-            first: self.clone(),
-            working: vec![self.clone()],
-        });
+        let scene = Scene::of_one(self, Some(sandbox), occupants);
         let ((go, going), (reply, replied)) = (oneshot::channel(), oneshot::channel());
         let acting = async move {
             let request = Request::carrying(aim.clone(), content);
-            let denied = match scene.clone().act(request, ByItsTask { go, reply: replied }).await {
+            match scene.clone().act(request, ByItsTask { go, reply: replied }).await {
                 Ok(reply) => {
                     let body = reply.into_body().collect().await.map_err(Refusal::internal)?;
-                    return Ok(body.to_bytes());
+                    Ok(body.to_bytes())
                 }
-                Err(denied) => denied,
-            };
-            if denied.veto.is_refusal() {
-                denied.log(&scene.occupants, scene.sandbox.as_deref(), (&aim, &[])).await?;
+                Err(denied) => Err(scene.refuse(denied, &aim).await),
             }
-            Err(Kind::Forbidden.refuse(denied.veto.code().to_owned(), denied.veto.message()))
         };
         let mut acting = acting.boxed();
         tokio::select! {
