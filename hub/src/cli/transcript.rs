@@ -11,7 +11,9 @@ use clap::Args;
 
 use super::output::{self, Output, note};
 use crate::refusal::{Kind, Refusal, Result};
-use crate::tasks::{GUEST_KEY, INTERPRETER_KEY, PROVENANCE_EXTENSION, RESULT, STDERR, STDOUT};
+use crate::tasks::{
+    GUEST_KEY, INTERPRETER_KEY, RESULT, STDERR, STDOUT, ending_code, task_of_reply,
+};
 use crate::text;
 
 #[derive(Debug, Default, Args)]
@@ -110,10 +112,10 @@ impl<'a> Transcript<'a> {
 
     /// Its id, even if the agent has answered with only a message.
     pub(super) fn ended_task(&self) -> Option<String> {
-        let place =
-            self.reply.as_ref().and_then(|it| it.metadata.as_ref()?.get(PROVENANCE_EXTENSION));
         let task = self.task.as_ref().filter(|task| task.status.state.is_terminal());
-        task.map(|task| task.id.as_str()).or_else(|| place?.get("task")?.as_str()).map(String::from)
+        task.map(|task| task.id.as_str())
+            .or_else(|| task_of_reply(self.reply.as_ref()?))
+            .map(String::from)
     }
 
     pub(super) fn needs_input(&self) -> bool {
@@ -241,9 +243,7 @@ impl<'a> Transcript<'a> {
 }
 
 fn outcome(task: &Task) -> Result<()> {
-    let message = task.status.message.as_ref();
-    let code =
-        message.and_then(|m| m.metadata.as_ref()?.get(PROVENANCE_EXTENSION)?.get("code")?.as_str());
+    let (message, code) = (task.status.message.as_ref(), ending_code(task));
     let (id, cause) = (&task.id, message.and_then(Message::text).unwrap_or("no reason was given"));
     match &task.status.state {
         TaskState::Completed => Ok(()),

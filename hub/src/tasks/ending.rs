@@ -5,8 +5,7 @@ use std::borrow::Cow;
 use a2a::{Message, Part, Role, TaskState};
 use lazaret_runtime::{Limit, Outcome};
 
-use super::PROVENANCE_EXTENSION;
-use super::progress::Metadata;
+use super::{Metadata, PROVENANCE_EXTENSION};
 use crate::refusal::Refusal;
 
 #[derive(Debug, Clone)]

@@ -15,6 +15,7 @@ mod interpreting;
 mod lifecycle;
 mod line;
 mod listing;
+mod metadata;
 mod oversight;
 mod progress;
 mod reading;
@@ -42,6 +43,9 @@ pub(crate) use content::content_of;
 use feed::{Feed, Subscription};
 pub(crate) use id::belongs_to;
 pub(crate) use interpreting::{INTERPRETER_KEY, RESULT, STDERR};
+pub(crate) use metadata::{
+    GUEST_KEY, Metadata, PROVENANCE_EXTENSION, ending_code, place_in_log, task_of_reply,
+};
 pub(crate) use reading::{is_settled, not_found, state_word};
 pub(crate) use replay::{REPLAYS, Replayed};
 pub(crate) use sending::Sent;
@@ -52,11 +56,6 @@ use crate::governance::{Governor, Mandate};
 use crate::locked::Locked;
 use crate::refusal::{Kind, Refusal, Result};
 use crate::store::{Arrival, Store};
-
-/// The metadata key under which a task names its place in the log.
-pub(crate) const PROVENANCE_EXTENSION: &str = "urn:lazaret:provenance:v1";
-/// Where a task's metadata has what its confidential VM proved.
-pub(crate) const GUEST_KEY: &str = "urn:lazaret:guest:v1";
 
 /// The hub holds up to three copies of what this counts.
 const MESSAGE_MEMORY: usize = 256 << 20;
@@ -94,7 +93,7 @@ struct Live {
 #[derive(Debug)]
 struct Turn {
     message: Message,
-    metadata: progress::Metadata,
+    metadata: Metadata,
     accepted_output_modes: Option<Vec<String>>,
     extensions: Vec<String>,
     /// Set until the sender is given either the task or the agent's refusal, whichever takes it.

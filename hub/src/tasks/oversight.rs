@@ -17,7 +17,7 @@ use super::feed::{Feed, Item, is_waiting};
 use super::line::Line;
 use super::progress::Progress;
 use super::tenant::Tenant;
-use super::{FollowUp, PROVENANCE_EXTENSION, Tasks, command, interpreting, is_settled};
+use super::{FollowUp, Tasks, command, interpreting, is_settled, place_in_log};
 use crate::agents::{Backend, Observer};
 use crate::governance::{Ended, Mandate};
 
@@ -64,8 +64,7 @@ async fn outstay(mandate: &Mandate, feed: &Feed) -> Ending {
         let ((), mut events) = feed.subscribe(|_| ());
         // An earlier hub may have accepted it.
         let accepted = feed.read(|task| {
-            let place = task.metadata.as_ref()?.get(PROVENANCE_EXTENSION)?;
-            place.get("accepted")?.as_str()?.parse::<DateTime<Utc>>().ok()
+            place_in_log(task)?.get("accepted")?.as_str()?.parse::<DateTime<Utc>>().ok()
         });
         let spent = accepted.and_then(|at| (Utc::now() - at).to_std().ok());
         let left = limit.saturating_sub(spent.unwrap_or_default());

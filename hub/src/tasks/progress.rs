@@ -1,7 +1,7 @@
 //! Records what a running task does. A new state is stored, with its log entries, before anyone
 //! hears of it. Artifact chunks are streamed at once, and stored with the next state.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use a2a::{
@@ -18,15 +18,13 @@ use super::countersigning::Owed;
 use super::ending::{Ending, Form};
 use super::feed::{Feed, Item, Opening, is_waiting};
 use super::revival::Waiting;
-use super::{GUEST_KEY, PROVENANCE_EXTENSION};
+use super::{GUEST_KEY, Metadata, PROVENANCE_EXTENSION, place_in_log};
 use crate::agents::Used;
 use crate::config::Moment;
 use crate::governance::{Loan, Mandate};
 use crate::log::{Digest, Event, Peered, Trail};
 use crate::refusal::{Refusal, Result};
 use crate::store::{Arrival, Change, Counterpart, Store};
-
-pub(super) type Metadata = Option<HashMap<String, Value>>;
 
 #[derive(Debug)]
 pub(super) struct Progress {
@@ -310,8 +308,7 @@ impl Progress {
     /// A message that stands for the whole task, and so says where that is in the log.
     fn as_reply(&self, message: Message) -> Message {
         let mut reply = Message { task_id: None, ..self.claim(message) };
-        let place =
-            self.feed.read(|task| task.metadata.as_ref()?.get(PROVENANCE_EXTENSION).cloned());
+        let place = self.feed.read(|task| place_in_log(task).cloned());
         if let Some(Value::Object(mut place)) = place {
             place.insert("task".into(), self.trail.task.clone().into());
             reply

@@ -9,8 +9,9 @@ use super::content::Join;
 use super::ending::{Ending, Form};
 use super::feed::{Item, Opening, is_waiting};
 use super::line::Line;
-use super::progress::{Metadata, Progress};
+use super::progress::Progress;
 use super::weight::Weight;
+use super::{Metadata, task_of_reply};
 use crate::peer::invalid;
 use crate::store::Counterpart;
 
@@ -191,9 +192,7 @@ impl Relay {
 
     async fn reply(&mut self, message: Message, line: &mut Line, progress: &mut Progress) -> Step {
         let context = message.context_id.clone().filter(|id| (1..=LONGEST_ID).contains(&id.len()));
-        let place = message.metadata.as_ref().and_then(|all| all.get(super::PROVENANCE_EXTENSION));
-        let task =
-            place.and_then(|place| place.get("task")?.as_str()).filter(|id| id.len() <= LONGEST_ID);
+        let task = task_of_reply(&message).filter(|id| id.len() <= LONGEST_ID);
         progress.replied_as = task.map(String::from);
         let message = self.message(message, progress)?;
         if progress.counterpart.task.is_none() {

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-use super::{PROVENANCE_EXTENSION, Sent, Tasks};
+use super::{Sent, Tasks, task_of_reply};
 use crate::admission::Admitted;
 use crate::agents::{Notice, Observer};
 use crate::governance::{Difference, Ended, Player};
@@ -93,10 +93,8 @@ impl Tasks {
             };
             id = match self.send(admitted, sent).await? {
                 SendMessageResponse::Task(task) => Some(task.id),
-                SendMessageResponse::Message(Message { task_id, metadata, .. }) => {
-                    task_id.or_else(|| {
-                        Some(metadata?.get(PROVENANCE_EXTENSION)?.get("task")?.as_str()?.into())
-                    })
+                SendMessageResponse::Message(reply) => {
+                    reply.task_id.as_deref().or_else(|| task_of_reply(&reply)).map(String::from)
                 }
             };
             let task = self.find(admitted, id.as_deref().unwrap_or_default(), Detail::ALL).await?;

@@ -1,18 +1,14 @@
 //! Puts a task's receipt in the answer that tells of its end, for a caller that activates the extension.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use a2a::{Message, SendMessageResponse, StreamResponse, Task};
 use futures_util::StreamExt;
-use serde_json::Value;
 
 use super::{Answer, Reply};
 use crate::agents::card::RECEIPT_EXTENSION;
 use crate::log::{Catalog, Reader};
-use crate::tasks::PROVENANCE_EXTENSION;
-
-type Metadata = Option<HashMap<String, Value>>;
+use crate::tasks::{Metadata, task_of_reply};
 
 /// The id of a task that has ended, and where its receipt goes.
 type Place<'a> = Option<(String, &'a mut Metadata)>;
@@ -22,8 +18,8 @@ fn in_task(task: &mut Task) -> Place<'_> {
 }
 
 fn in_reply(reply: &mut Message) -> Place<'_> {
-    let task = reply.metadata.as_ref()?.get(PROVENANCE_EXTENSION)?.get("task")?.as_str()?;
-    Some((task.into(), &mut reply.metadata))
+    let task = task_of_reply(reply)?.to_owned();
+    Some((task, &mut reply.metadata))
 }
 
 /// If it cannot be made, the answer still goes, and its link says why.

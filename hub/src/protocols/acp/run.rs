@@ -4,7 +4,7 @@ use a2a::{Part, Task, TaskState};
 use serde_json::{Value, json};
 
 use super::parts::MessagePart;
-use crate::protocols::plain;
+use crate::tasks::{ending_code, place_in_log};
 
 pub(super) fn status(state: &TaskState) -> &'static str {
     match state {
@@ -32,7 +32,7 @@ pub(super) fn message<'a>(agent: &str, parts: impl IntoIterator<Item = &'a Part>
 }
 
 pub(super) fn run(agent: &str, task: &Task) -> Value {
-    let (status, provenance) = (status(&task.status.state), plain::provenance(task));
+    let (status, provenance) = (status(&task.status.state), place_in_log(task));
     let said = || task.status.message.iter().flat_map(|message| &message.parts);
     let question = (status == "awaiting")
         .then(|| json!({ "type": "message", "message": message(agent, said()) }));
@@ -40,7 +40,7 @@ pub(super) fn run(agent: &str, task: &Task) -> Value {
         let words: Vec<_> = said().filter_map(Part::as_text).collect();
         let words =
             if words.is_empty() { "the agent gave no reason".into() } else { words.join("\n") };
-        let code = plain::ending_code(task).unwrap_or("ended_by_agent");
+        let code = ending_code(task).unwrap_or("ended_by_agent");
         json!({ "code": "server_error", "message": words, "data": { "code": code } })
     });
     let messages = output(task).next().map(|_| message(agent, output(task)));

@@ -18,6 +18,7 @@ use crate::protocols::a2a::{check_content_type, envelope};
 use crate::protocols::incoming::{Audience, Incoming};
 use crate::protocols::{Front, plain, problem};
 use crate::refusal::{Kind, Refusal, Result};
+use crate::tasks::{ending_code, place_in_log};
 use crate::text;
 
 enum Call {
@@ -134,8 +135,8 @@ impl Call {
 }
 
 fn report(task: Task) -> Report {
-    let code = plain::ending_code(&task).map(String::from);
-    Report { code, provenance: plain::provenance(&task).cloned(), ..Report::of_task(task) }
+    let code = ending_code(&task).map(String::from);
+    Report { code, provenance: place_in_log(&task).cloned(), ..Report::of_task(task) }
 }
 
 fn authentication_info(token: &wire::Token) -> Result<HeaderValue> {

@@ -7,8 +7,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use rmcp::model::{CallToolResult, ContentBlock, JsonObject, Resource, ResourceContents};
 use serde_json::{Value, json};
 
-use crate::protocols::plain;
 use crate::refusal::Refusal;
+use crate::tasks::ending_code;
 
 const TASK: &str = "lazaret/task";
 /// A command has no data parts, and leaves its structured result in this file.
@@ -35,7 +35,7 @@ pub(super) fn about(task: &Task) -> JsonObject {
         "task_id": task.id,
         "context_id": task.context_id,
         "state": state(&task.status.state),
-        "code": plain::ending_code(task),
+        "code": ending_code(task),
     });
     let hubs = task.metadata.iter().flatten().filter_map(|(key, value)| {
         let name = key.strip_prefix("urn:lazaret:")?.strip_suffix(":v1")?;
