@@ -15,8 +15,8 @@ use super::{Admission, Inbound, single_header};
 use crate::agents::{Agent, Site};
 use crate::appraiser::{Case, Place};
 use crate::log::Event;
-use crate::mutual::Bound;
-use crate::refusal::{Kind, Refusal, Result};
+use crate::mutual::{self, Bound};
+use crate::refusal::{Kind, Result};
 
 const NONCE_LIFETIME: TimeDelta = TimeDelta::minutes(2);
 /// Room for all the collateral that an envelope may hold.
@@ -176,7 +176,7 @@ impl Admission {
 
     pub(super) async fn new_nonce(&self, who: &Identified) -> Result<Challenge> {
         self.rates.take_nonce(&who.terms.partner, who.caller.subject())?;
-        let nonce = hex::encode(lazaret_identity::random::<32>().map_err(Refusal::internal)?);
+        let nonce = mutual::new_nonce()?;
         let expires = Utc::now().trunc_subsecs(0) + NONCE_LIFETIME;
         self.store.issue_nonce(nonce.clone(), who.caller.key(Some(&who.terms)), expires).await?;
         Ok(Challenge { nonce, expires })
