@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::link::{self, HANDSHAKE, Mode, SMALL, Stream};
 use super::{Cluster, Errand};
-use crate::refusal::{Kind, Refusal, Result};
+use crate::refusal::{Refusal, Result};
 
 /// The connections that have not yet shown whose they are.
 const MOST_STRANGERS: usize = 256;
@@ -30,15 +30,10 @@ impl Cluster {
     /// Listens until the handle is dropped, and tells the others where.
     pub(crate) async fn listen(
         self: &Arc<Self>,
-        address: SocketAddr,
+        (listener, bound): (TcpListener, SocketAddr),
         run: impl Fn(Errand, Stream) -> BoxFuture<'static, ()> + Send + Sync + 'static,
     ) -> Result<AbortOnDropHandle<()>> {
-        let cannot_listen = |error| {
-            let message = format!("cannot listen on {address}: {error}; change `cluster.listen`");
-            Kind::Failed.refuse("cannot_listen", message)
-        };
-        let listener = TcpListener::bind(address).await.map_err(cannot_listen)?;
-        let advertised = self.settings.advertised(listener.local_addr().map_err(cannot_listen)?);
+        let advertised = self.settings.advertised(bound);
         let acceptor = tls::acceptor_of_any(self.key.clone()).map_err(Refusal::internal)?;
         tracing::info!("replicas and workers reach this hub at {advertised}");
         self.fleet.open(&advertised);

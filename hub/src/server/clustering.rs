@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Reloader;
+use super::{Reloader, bind};
 use crate::cluster::Errand;
 use crate::hub::Hub;
 use crate::operator;
@@ -40,7 +40,7 @@ pub(super) async fn listen(
             }
         }
     };
-    cluster.listen(address, run).await
+    cluster.listen(bind(address, "cluster.listen").await?, run).await
 }
 
 /// Runs for as long as it is polled. The store reports its own failures, and each round tries again.
