@@ -303,6 +303,16 @@ pub(crate) fn is_loopback(url: &Url) -> bool {
     }
 }
 
+/// Whether nothing would leave this machine in clear.
+fn is_safe(url: &Url) -> bool {
+    url.scheme() == "https" || (url.scheme() == "http" && is_loopback(url))
+}
+
+/// A file, or a safe URL.
+fn is_source_of_keys(place: &str) -> bool {
+    !place.contains("://") || Url::parse(place).is_ok_and(|url| is_safe(&url))
+}
+
 const PLAIN_URL: &str = "it must be http:// or https://, with only a host, a port and a path";
 
 fn is_plain(url: &Url) -> bool {
@@ -411,7 +421,7 @@ impl Config {
             }
             return Ok(());
         };
-        if url.scheme() != "https" && !(url.scheme() == "http" && is_loopback(url)) {
+        if !is_safe(url) {
             return mistake("public_url", "it must start with https://, unless it is on loopback");
         }
         if !is_plain(url) {

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
-use super::{Config, RemoteCredential, Span, Tls, is_loopback, is_plain};
+use super::{Config, RemoteCredential, Span, Tls, is_plain};
 use crate::console::Role;
 use crate::refusal::Result;
 
@@ -121,7 +121,7 @@ impl Config {
         let OperatorsConfig { listen, public_url, tls, behind_proxy, session, oidc } =
             &self.operators;
         let (metrics, traces, oidc) = (self.metrics.as_ref(), self.traces.as_ref(), oidc.as_ref());
-        let is_safe = |url: &Url| is_plain(url) && (url.scheme() == "https" || is_loopback(url));
+        let is_safe = |url: &Url| is_plain(url) && super::is_safe(url);
         let is_exposed = listen.is_some_and(|it| !it.ip().is_loopback());
         let is_partners = |address: SocketAddr| address == self.listen && address.port() != 0;
         let has_settings = public_url.is_some() || tls.is_some() || *behind_proxy || oidc.is_some();

@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
-use super::{Config, Quota, is_loopback, is_plain};
+use super::{Config, Quota, is_plain, is_safe, is_source_of_keys};
 use crate::refusal::Result;
 use crate::text;
 
@@ -72,13 +72,8 @@ impl ProviderConfig {
         if let Some(unknown) = self.agents.iter().find_map(|agent| config.knows(agent).err()) {
             return Some(("agents", unknown.message));
         }
-        let is_safe =
-            |url: &Url| url.scheme() == "https" || (url.scheme() == "http" && is_loopback(url));
         let is_issuer =
             |text: &String| Url::parse(text).is_ok_and(|url| is_plain(&url) && is_safe(&url));
-        let are_keys = |text: &String| {
-            !text.contains("://") || Url::parse(text).is_ok_and(|url| is_safe(&url))
-        };
         let is_domain = |domain: &String| {
             !domain.is_empty()
                 && domain
@@ -116,7 +111,11 @@ impl ProviderConfig {
                 "add `keys` for JWT-SVIDs, or `client_ca` for X.509-SVIDs",
             ),
             (self.keys.is_some() && !(oidc || spiffe), "keys", "it needs `oidc` or `spiffe`"),
-            (!self.keys.iter().all(are_keys), "keys", "it must be a file or an https:// URL"),
+            (
+                !self.keys.iter().all(|place| is_source_of_keys(place)),
+                "keys",
+                "it must be a file or an https:// URL",
+            ),
             (
                 token_rules && !self.issues_tokens(),
                 "",

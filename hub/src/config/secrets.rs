@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
-use super::{Config, PLAIN_URL, Source, Span, is_loopback, is_plain, locate};
+use super::{Config, PLAIN_URL, Source, Span, is_loopback, is_plain, is_safe, locate};
 use crate::refusal::Result;
 use crate::state::Keeper;
 use crate::text;
@@ -272,7 +272,7 @@ impl Config {
         if !is_plain(url) {
             return mistake(PLAIN_URL);
         }
-        if url.scheme() != "https" && !is_loopback(url) {
+        if !is_safe(url) {
             return mistake("it must start with https://, unless it is on loopback");
         }
         if is_loopback(url)

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
-use super::{Config, PLAIN_URL, Span, is_loopback, is_plain};
+use super::{Config, PLAIN_URL, Span, is_plain, is_source_of_keys};
 use crate::refusal::Result;
 
 /// Each URL is the vendor's own unless it is given.
@@ -126,10 +126,4 @@ impl Config {
         }
         Ok(())
     }
-}
-
-fn is_source_of_keys(place: &str) -> bool {
-    let is_safe =
-        |url: Url| url.scheme() == "https" || (url.scheme() == "http" && is_loopback(&url));
-    !place.contains("://") || Url::parse(place).is_ok_and(is_safe)
 }
