@@ -80,6 +80,15 @@ pub(crate) fn signed_card(
     document.map(Value::Object).map_err(Refusal::internal)
 }
 
+/// A card that is the answer to a call, under the hub's current key.
+pub(super) fn signed_answer(
+    Front { hub, site }: &Front,
+    card: &AgentCard,
+    readers: Readers,
+) -> Result<Value> {
+    signed_card(card, readers, &hub.keys.current(Purpose::Cards), &site.url)
+}
+
 /// The agent's fuller card, if it has one, with this caller's own terms.
 pub(super) async fn extended(
     Front { hub, site }: &Front,

@@ -15,7 +15,6 @@ use http::{HeaderMap, header};
 use http_body_util::StreamBody;
 use hyper::body::Frame;
 use lazaret_agent_cards::Readers;
-use lazaret_identity::vouch::Purpose;
 use prost::Message;
 use serde::de::IgnoredAny;
 use tonic::Status;
@@ -193,12 +192,7 @@ fn encode(front: &Front, answer: Answer) -> Result<Bytes> {
         Answer::Webhooks(page) => {
             frame(&pbconv::to_proto_list_task_push_notification_configs_response(&page))
         }
-        Answer::Card(card) => card_frame(cards::signed_card(
-            &card,
-            Readers::Current,
-            &front.hub.keys.current(Purpose::Cards),
-            &front.site.url,
-        )?)?,
+        Answer::Card(card) => card_frame(cards::signed_answer(front, &card, Readers::Current)?)?,
         Answer::Done => frame(&()),
     })
 }

@@ -6,7 +6,6 @@ use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use lazaret_agent_cards::Readers;
-use lazaret_identity::vouch::Purpose;
 use serde_json::{Value, json};
 
 use super::{
@@ -150,12 +149,7 @@ fn legacy_result(front: &Front, answer: Answer) -> Result<Value> {
         Answer::Task(task) => legacy::event(json!({ "task": task }), To::Legacy),
         Answer::Webhook(config) => webhook(config),
         Answer::Webhooks(page) => page.configs.into_iter().map(webhook).collect(),
-        Answer::Card(card) => cards::signed_card(
-            &card,
-            Readers::All,
-            &front.hub.keys.current(Purpose::Cards),
-            &front.site.url,
-        )?,
+        Answer::Card(card) => cards::signed_answer(front, &card, Readers::All)?,
         Answer::Tasks(_) | Answer::Done => Value::Null,
     })
 }

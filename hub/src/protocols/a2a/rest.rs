@@ -7,7 +7,6 @@ use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use http::{HeaderValue, header};
 use lazaret_agent_cards::Readers;
-use lazaret_identity::vouch::Purpose;
 use serde_json::{Map, Value, json};
 
 use super::methods::METHODS;
@@ -118,12 +117,7 @@ pub(super) fn result(front: &Front, answer: Answer) -> Result<Value> {
         Answer::Webhooks(page) => {
             json!({ "configs": page.configs, "nextPageToken": page.next_page_token.unwrap_or_default() })
         }
-        Answer::Card(card) => cards::signed_card(
-            &card,
-            Readers::Current,
-            &front.hub.keys.current(Purpose::Cards),
-            &front.site.url,
-        )?,
+        Answer::Card(card) => cards::signed_answer(front, &card, Readers::Current)?,
         Answer::Done => json!({}),
     })
 }
