@@ -8,7 +8,7 @@ use rmcp::model::{CallToolResult, ContentBlock, JsonObject, Resource, ResourceCo
 use serde_json::{Value, json};
 
 use crate::refusal::Refusal;
-use crate::tasks::ending_code;
+use crate::tasks::{ending_code, state_word};
 
 const TASK: &str = "lazaret/task";
 /// A command has no data parts, and leaves its structured result in this file.
@@ -17,14 +17,8 @@ const IN_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'
 
 pub(super) fn state(state: &TaskState) -> &'static str {
     match state {
-        TaskState::Unspecified | TaskState::Submitted => "submitted",
-        TaskState::Working => "working",
-        TaskState::InputRequired => "input_required",
-        TaskState::AuthRequired => "auth_required",
-        TaskState::Completed => "completed",
-        TaskState::Canceled => "canceled",
-        TaskState::Failed => "failed",
-        TaskState::Rejected => "rejected",
+        TaskState::Unspecified => "submitted",
+        known => state_word(known),
     }
 }
 
