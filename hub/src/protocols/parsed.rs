@@ -2,9 +2,8 @@
 
 use prost::encoding::{WireType, decode_key, decode_varint};
 
-/// A map's first node, and one value with its allocation.
-const OBJECT: usize = 640;
-const VALUE: usize = 64;
+use crate::tasks::{OBJECT_WEIGHT, VALUE_WEIGHT};
+
 /// Deeper than `prost` goes.
 const DEEPEST: u8 = 128;
 
@@ -17,7 +16,7 @@ pub(super) fn weight(body: &[u8]) -> usize {
             let (mut rest, mut weight) = (message, 0);
             let _ = walk(Shape::Request, (&mut rest, 0), DEEPEST, &mut weight);
             // What could not be followed is taken for the worst.
-            weight + rest.len() * OBJECT / 2
+            weight + rest.len() * OBJECT_WEIGHT / 2
         }
         _ => 0,
     }
@@ -30,8 +29,8 @@ fn of_json(text: &[u8]) -> usize {
             _ if escaped => escaped = false,
             b'"' => quoted = !quoted,
             _ if quoted => escaped = *byte == b'\\',
-            b'{' => weight += OBJECT,
-            b'[' | b',' => weight += VALUE,
+            b'{' => weight += OBJECT_WEIGHT,
+            b'[' | b',' => weight += VALUE_WEIGHT,
             _ => {}
         }
     }
@@ -57,9 +56,9 @@ impl Shape {
         Some(match (self, number) {
             (Self::Request, 2) => (Self::Message, 0),
             (Self::Request, 3) => (Self::Configuration, 0),
-            (Self::Message, 5) => (Self::Part, OBJECT),
+            (Self::Message, 5) => (Self::Part, OBJECT_WEIGHT),
             (Self::Request, 4) | (Self::Message, 6) | (Self::Part | Self::Value, 5) => {
-                (Self::Struct, OBJECT)
+                (Self::Struct, OBJECT_WEIGHT)
             }
             (Self::Struct, 1) => (Self::Member, 0),
             (Self::Part, 4) | (Self::Member, 2) | (Self::List, 1) => (Self::Value, 0),
@@ -85,7 +84,7 @@ fn walk(
             WireType::LengthDelimited => decode_varint(rest).ok()?.try_into().ok()?,
             WireType::StartGroup | WireType::EndGroup => return None,
         };
-        *weight += VALUE;
+        *weight += VALUE_WEIGHT;
         match shape.field(number).filter(|_| kind == WireType::LengthDelimited) {
             Some((inner, own)) => {
                 let after = rest.len().checked_sub(length)?;
@@ -124,8 +123,11 @@ mod tests {
             weights(json!({ "text": "" }), &dense, &none),
             weights(json!({ "text": "" }), &none, &dense),
         ];
-        assert!(heavy.as_flattened().iter().all(|weight| *weight > 100 * OBJECT), "{heavy:?}");
+        assert!(
+            heavy.as_flattened().iter().all(|weight| *weight > 100 * OBJECT_WEIGHT),
+            "{heavy:?}"
+        );
         let light = weights(json!({ "text": dense.to_string() }), &none, &none);
-        assert!(light.iter().all(|weight| *weight < 10 * OBJECT), "{light:?}");
+        assert!(light.iter().all(|weight| *weight < 10 * OBJECT_WEIGHT), "{light:?}");
     }
 }

@@ -49,6 +49,7 @@ pub(crate) use metadata::{
 pub(crate) use reading::{is_settled, not_found, state_word};
 pub(crate) use replay::{REPLAYS, Replayed};
 pub(crate) use sending::Sent;
+pub(crate) use weight::{OBJECT_WEIGHT, VALUE_WEIGHT};
 
 use crate::agents::Residents;
 use crate::cluster::Cluster;

@@ -3,8 +3,8 @@
 use std::io;
 
 /// A map's first node, and one value with its allocation.
-const OBJECT: usize = 640;
-const VALUE: usize = 64;
+pub(crate) const OBJECT_WEIGHT: usize = 640;
+pub(crate) const VALUE_WEIGHT: usize = 64;
 
 #[derive(Debug, Default, Clone, Copy)]
 pub(super) struct Weight {
@@ -27,8 +27,8 @@ impl io::Write for Weight {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.bytes += bytes.len();
         self.memory += match bytes {
-            b"{" => OBJECT,
-            b"[" | b"," => VALUE,
+            b"{" => OBJECT_WEIGHT,
+            b"[" | b"," => VALUE_WEIGHT,
             _ => bytes.len(),
         };
         Ok(bytes.len())
@@ -48,7 +48,7 @@ mod tests {
     #[test]
     fn structure_weighs_more_than_text_that_looks_like_it() {
         let data = json!(vec![json!({ "a": 0 }); 100]);
-        assert!(Weight::of(&data).memory > 100 * OBJECT);
+        assert!(Weight::of(&data).memory > 100 * OBJECT_WEIGHT);
         assert_eq!(Weight::of(&data).bytes, data.to_string().len());
         assert!(Weight::of(&data.to_string()).memory < 2 * data.to_string().len());
     }
