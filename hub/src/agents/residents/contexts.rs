@@ -14,7 +14,6 @@ use crate::agents::{Observer, Sandboxes};
 use crate::governance::{Mandate, Rulebook};
 use crate::log::{By, Operation, Restored};
 use crate::refusal::{Kind, Result};
-use crate::store::Holder;
 
 /// How the key starts of an owner that is an agent at work for a caller.
 const VIA: &str = "via ";
@@ -342,9 +341,7 @@ impl Lease {
             let mut record = Record::new(&sandbox.facts().id, &source.agent, Some(owner), true);
             (record.kept, record.begun) = (true, true);
             let fork = Resident::new(&held.all, record, Observer::Console);
-            let labels = held.all.store.labels_of(Holder::Sandbox, &held.name).await?;
-            held.all.store.add_labels(&[(Holder::Sandbox, &fork.name)], &labels, None).await?;
-            fork.log(Operation::Forked { from: &held.name, checkpoint }).await?;
+            held.hand_down(&fork, checkpoint).await?;
             held.all.start(&fork, &source, sandbox, Some(restored), room).map(|_| restored)
         })
         .await

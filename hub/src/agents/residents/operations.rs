@@ -152,9 +152,7 @@ impl Residents {
             held.log(Operation::Fork { by: None, checkpoint }).await?;
             let (sandbox, restored) = held.restore(&source, checkpoint).await?;
             let fork = held.all.unowned(&source, &sandbox);
-            let labels = held.all.store.labels_of(Holder::Sandbox, &held.name).await?;
-            held.all.store.add_labels(&[(Holder::Sandbox, &fork.name)], &labels, None).await?;
-            fork.log(Operation::Forked { from: &held.name, checkpoint }).await?;
+            held.hand_down(&fork, checkpoint).await?;
             let after = held.all.start(&fork, &source, sandbox, Some(restored), room)?;
             Ok(Done::restored(after, Some(checkpoint), Some(restored)))
         })
@@ -279,6 +277,13 @@ impl Resident {
 }
 
 impl Held {
+    /// Gives a new fork this sandbox's labels, and logs where it came from.
+    pub(super) async fn hand_down(&self, fork: &Resident, checkpoint: u32) -> Result<()> {
+        let labels = self.all.store.labels_of(Holder::Sandbox, &self.name).await?;
+        self.all.store.add_labels(&[(Holder::Sandbox, &fork.name)], &labels, None).await?;
+        fork.log(Operation::Forked { from: &self.name, checkpoint }).await
+    }
+
     /// A save in the middle of a turn would do the rest of that turn again each time it ran.
     fn check_quiet(&self) -> Result<()> {
         let state = self.state();
