@@ -46,7 +46,7 @@ impl Folder {
     pub(crate) fn beside(config: &Path) -> Result<Self> {
         let path = config.with_file_name(Self::NAME);
         let open = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+            private_folder(&path)?;
             let handle = File::open(&path)?;
             // The operators' socket has no other guard, so a loosened mode is never left alone.
             if handle.metadata()?.permissions().mode() & 0o077 != 0 {
@@ -102,6 +102,11 @@ impl Folder {
             Err(TryLockError::Error(error)) => Err(Refusal::file(&path, error)),
         }
     }
+}
+
+/// Makes a folder, and any that are missing above it, which only its owner can enter.
+pub(crate) fn private_folder(path: &Path) -> std::io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 /// Writes a new file that only its owner can read: whole or not at all, and never over another.

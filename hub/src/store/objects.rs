@@ -24,6 +24,7 @@ use super::sql::{Query, query};
 use super::writer::Reach;
 use crate::config::ObjectsConfig;
 use crate::refusal::{Kind, Refusal, Result};
+use crate::state::private_folder;
 
 /// The longest body that stays in its row.
 pub(super) const LARGEST_INLINE: usize = 256 << 10;
@@ -42,9 +43,7 @@ pub(crate) struct Objects {
 }
 
 fn in_folder(path: &Path) -> Result<Arc<dyn ObjectStore>> {
-    use std::os::unix::fs::DirBuilderExt;
-    let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
-    made.map_err(|error| Refusal::file(path, error))?;
+    private_folder(path).map_err(|error| Refusal::file(path, error))?;
     let folder = LocalFileSystem::new_with_prefix(path).map_err(|e| Refusal::file(path, e))?;
     Ok(Arc::new(folder.with_fsync(true).with_automatic_cleanup(true)))
 }

@@ -4,9 +4,9 @@
 //! leave only files that no record names, and those are swept.
 
 use std::ffi::OsStr;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
@@ -14,6 +14,7 @@ use walkdir::WalkDir;
 
 use super::record::Record;
 use crate::refusal::{Refusal, Result};
+use crate::state::private_folder;
 
 const ARCHIVE: &str = "archive.tar.zst";
 /// The one folder in an archive. Its name is the format's version.
@@ -137,10 +138,6 @@ pub(super) async fn apart<T: Send + 'static>(
 ) -> Result<T> {
     let done = tokio::task::spawn_blocking(work).await.map_err(Refusal::internal)?;
     done.map_err(|error| Refusal::file(&path, error))
-}
-
-fn private_folder(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 fn sweep(folder: &Path, keep: impl Fn(&OsStr) -> bool) -> io::Result<()> {
