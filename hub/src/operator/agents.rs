@@ -41,6 +41,15 @@ pub(crate) enum RunLine {
     Refused(String, String),
 }
 
+impl RunLine {
+    pub(super) fn of(event: Result<Arc<StreamResponse>>) -> Self {
+        match event {
+            Ok(event) => Self::Task(Foreign(Box::new(Arc::unwrap_or_clone(event)))),
+            Err(refusal) => Self::Refused(refusal.code.into(), refusal.message),
+        }
+    }
+}
+
 /// An agent as it is configured.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Agent")]
@@ -204,14 +213,14 @@ async fn run(
     let mut events = hub.tasks.stream(&admitted, sent).await?;
     // Notices go first, so that all of them are out before the event that ends the task.
     let lines = stream::poll_fn(move |context| match notices.poll_recv(context) {
-        std::task::Poll::Ready(Some(notice)) => Some(Ok(RunLine::Notice(notice))).into(),
-        _ => events
-            .poll_next_unpin(context)
-            .map_ok(|event| RunLine::Task(Foreign(Box::new((*event).clone())))),
+        std::task::Poll::Ready(Some(notice)) => {
+            std::task::Poll::Ready(Some(RunLine::Notice(notice)))
+        }
+        _ => events.poll_next_unpin(context).map(|event| event.map(RunLine::of)),
     });
     let lines = lines.map(move |line| {
         let _held = &calls;
-        line.unwrap_or_else(|refusal| RunLine::Refused(refusal.code.into(), refusal.message))
+        line
     });
     Ok(Events(lines.boxed()))
 }

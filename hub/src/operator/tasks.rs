@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use a2a::StreamResponse;
 use axum::Json;
 use axum::extract::{Path, State};
 use futures_util::StreamExt;
@@ -118,11 +117,7 @@ async fn timeline(
 }
 
 async fn events(State(door): State<Door>, Path(id): Path<String>) -> Result<Events<RunLine>> {
-    let line = |event: Result<Arc<StreamResponse>>| match event {
-        Ok(event) => RunLine::Task(Foreign(Box::new(Arc::unwrap_or_clone(event)))),
-        Err(refusal) => RunLine::Refused(refusal.code.into(), refusal.message),
-    };
-    Ok(Events(door.hub.tasks.overhear(&id, &door).await?.map(line).boxed()))
+    Ok(Events(door.hub.tasks.overhear(&id, &door).await?.map(RunLine::of).boxed()))
 }
 
 async fn effects(
