@@ -3,11 +3,9 @@
 use std::time::Duration;
 
 use axum::Json;
-use axum::body::Body;
 use axum::extract::{Path, State};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tokio_util::io::ReaderStream;
 
 use super::Door;
 use super::route::{Download, Given, Route, route};
@@ -74,7 +72,6 @@ async fn new_token(
 }
 
 async fn backup(State(door): State<Door>, with_keys: bool) -> Result<Download> {
-    let file = tokio::fs::File::from_std(crate::backup::make(&door.hub, with_keys).await?);
-    let body = Body::from_stream(ReaderStream::with_capacity(file, 1 << 16));
-    Ok(Download::new("application/octet-stream", body))
+    let file = crate::backup::make(&door.hub, with_keys).await?;
+    Ok(Download::of_file("application/octet-stream", file))
 }

@@ -17,6 +17,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
+use tokio_util::io::ReaderStream;
 
 use super::Door;
 use crate::console::Right;
@@ -130,6 +131,11 @@ impl<T: Serialize + 'static> IntoResponse for Events<T> {
 impl Download {
     pub(super) fn new(media_type: &'static str, body: impl Into<Body>) -> Self {
         Self { media_type, headers: HeaderMap::new(), body: body.into() }
+    }
+
+    pub(super) fn of_file(media_type: &'static str, file: std::fs::File) -> Self {
+        let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(file), 1 << 16);
+        Self::new(media_type, Body::from_stream(chunks))
     }
 
     pub(super) fn with(mut self, name: &'static str, value: impl ToString) -> Result<Self> {

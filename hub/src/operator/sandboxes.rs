@@ -14,7 +14,6 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
-use tokio_util::io::ReaderStream;
 
 use super::Door;
 use super::route::{Download, Events, Given, Route, route};
@@ -224,6 +223,5 @@ async fn copy_out(
     Path((name, path)): Path<(String, String)>,
 ) -> Result<Download> {
     let (tar, receipt) = door.hub.residents.copy_out(&name, &path).await?;
-    let tar = ReaderStream::with_capacity(tokio::fs::File::from_std(tar), 1 << 16);
-    Download::new("application/x-tar", Body::from_stream(tar)).with(RECEIPT, json!(receipt))
+    Download::of_file("application/x-tar", tar).with(RECEIPT, json!(receipt))
 }
