@@ -15,11 +15,9 @@ fn list(folder: &Path, into: &mut Vec<String>) -> Result<(), Box<dyn Error>> {
             .extension()
             .is_some_and(|it| ["css", "html", "js", "svg"].iter().any(|end| it == *end))
         {
-            into.push(format!(
-                "({:?}, include_bytes!({:?}))",
-                path.strip_prefix(PAGE)?,
-                path.canonicalize()?
-            ));
+            // Not a full path, since another checkout may share the build.
+            let file = format!("concat!(env!(\"CARGO_MANIFEST_DIR\"), \"/\", {path:?})");
+            into.push(format!("({:?}, include_bytes!({file}))", path.strip_prefix(PAGE)?));
         }
     }
     Ok(())

@@ -179,11 +179,6 @@ impl Mandate {
         self.labels.locked().clone()
     }
 
-    /// False only while nothing that this hub knows has a label.
-    pub(crate) fn may_gain_labels(&self) -> bool {
-        self.governor.stores.anything_is_labelled()
-    }
-
     /// The tasks above it get them too, since those hear whatever it says.
     pub(super) fn add_labels(&self, more: &Labels) {
         self.lineage().for_each(|task| task.labels.locked().extend(more.iter().cloned()));

@@ -1,6 +1,6 @@
 //! Reads a request whole, within its limits, into the form that admission checks.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
@@ -12,6 +12,7 @@ use lazaret_identity::request_signature;
 use super::{Front, parsed};
 use crate::admission::{Admitted, Inbound};
 use crate::agents::{Agent, FromSandbox};
+use crate::locked::Locked;
 use crate::providers::ClientChain;
 use crate::refusal::{Kind, Refusal, Result};
 use crate::server::listener::{Share, Ticket};
@@ -36,7 +37,7 @@ pub(super) struct Incoming {
     pub(super) sandbox: Option<FromSandbox>,
     /// A call from a sandbox has neither, since it does not come through a listener.
     ticket: Option<Ticket>,
-    memory: Option<Share>,
+    memory: Mutex<Option<Share>>,
     is_screened: bool,
 }
 
@@ -71,7 +72,7 @@ impl Incoming {
             body: Bytes::new(),
             certificate,
             sandbox: head.extensions.get().cloned(),
-            memory: ticket.as_ref().map(|ticket| ticket.memory(UNSCREENED)),
+            memory: ticket.as_ref().map(|ticket| ticket.memory(UNSCREENED)).into(),
             ticket,
             is_screened: false,
         };
@@ -113,9 +114,10 @@ impl Incoming {
             chunk = frame.into_data().unwrap_or_default();
         }
         let parsed = parsed::weight(&whole);
-        let (all, most) = (head + whole.len() + parsed, front.site.config.limits.buffers.0);
+        let (all, most) = (head + whole.len() + parsed, front.site.config.limits.buffers.0 / 4 * 3);
         if all as u64 > most {
-            let message = format!("parsed, it would take over {most} bytes (limits.buffers)");
+            let message =
+                format!("parsed, it would take over {most} bytes (3/4 of limits.buffers)");
             return Err(Kind::TooLarge.refuse("request_too_large", message));
         }
         self.hold(front, audience, all, parsed > SMALL_PARSED).await?;
@@ -131,11 +133,11 @@ impl Incoming {
         bytes: usize,
         is_large: bool,
     ) -> Result<()> {
-        let Some(memory) = &mut self.memory else { return Ok(()) };
-        if self.is_screened {
-            return memory.grow_to(bytes).map_err(crowded);
+        let grow = || self.memory.locked().as_mut().map_or(Ok(()), |memory| memory.grow_to(bytes));
+        if self.is_screened || self.ticket.is_none() {
+            return grow().map_err(crowded);
         }
-        if !is_large && memory.grow_to(bytes).is_ok() {
+        if !is_large && grow().is_ok() {
             return Ok(());
         }
         // Boxed, since every request holds this future and few come here.
@@ -163,7 +165,7 @@ impl Incoming {
         let mut memory = ticket.memory(whose);
         memory.grow_to(bytes).map_err(crowded)?;
         ticket.admit(whose)?;
-        (self.memory, self.is_screened) = (Some(memory), true);
+        (self.memory, self.is_screened) = (Some(memory).into(), true);
         Ok(())
     }
 
@@ -171,8 +173,14 @@ impl Incoming {
     pub(super) async fn admit(&self, front: &Front, agent: &Arc<Agent>) -> Result<Admitted> {
         let admitted = front.hub.admission.admit(&front.site, agent, self.signed()).await?;
         if let Some(ticket) = &self.ticket {
-            let counted = ticket.admit(admitted.partner().unwrap_or(ANONYMOUS));
+            let whose = admitted.partner().unwrap_or(ANONYMOUS);
+            let counted = ticket.admit(whose);
             counted.inspect_err(|refusal| crate::telemetry::metrics::refused(&refusal.code))?;
+            // It may now wait for long, which it must not do in the strangers' share.
+            if let Some(memory) = self.memory.locked().as_mut().filter(|_| !self.is_screened) {
+                let amount = std::mem::replace(memory, ticket.memory(whose)).amount();
+                memory.grow_to(amount).map_err(crowded)?;
+            }
         }
         Ok(admitted)
     }

@@ -37,7 +37,8 @@ fn of_json(text: &[u8]) -> usize {
     weight
 }
 
-/// The messages in a `SendMessageRequest` that repeat or nest. A2A's other requests have none.
+/// The messages in a `SendMessageRequest` that repeat or nest. Of A2A's other requests, no such
+/// message is read.
 #[derive(Clone, Copy)]
 enum Shape {
     Request,

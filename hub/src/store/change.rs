@@ -218,7 +218,7 @@ async fn update_live(
 async fn count_ended(db: &mut Db, number: i64) -> sql::Result<()> {
     let task = query("SELECT owner, agent, state, partner FROM tasks WHERE number = ?", (number,));
     let count = "INSERT INTO task_counts VALUES (?, ?, ?, '', ?, 1)
-                 ON CONFLICT DO UPDATE SET tasks = tasks + 1";
+                 ON CONFLICT DO UPDATE SET tasks = tasks + 1, partner = coalesce(partner, excluded.partner)";
     for row in db.all::<Vec<sql::Value>>(task).await? {
         db.run(query(count, row)).await?;
     }

@@ -37,18 +37,10 @@ impl Tenant {
         self.is_durable && self.mandate.parent.is_none()
     }
 
-    /// Whether nothing that lasts comes of the task before its first change is stored.
+    /// Whether nothing that lasts comes of the task before its first change is stored. One that has
+    /// entered a shared sandbox may be named in the log, so only a command's is.
     pub(super) fn starts_with_a_commit(&self) -> bool {
-        match &self.agent.backend {
-            Backend::Command(_) => true,
-            // Its sandbox's labels would be stored for it.
-            Backend::Server(..) if self.mandate.may_gain_labels() => false,
-            Backend::Interpreter(source) | Backend::Server(source, _) => {
-                let (owner, tenancy) = self.owner(self.mandate.context.clone());
-                tenancy == Tenancy::Shared && source.residents.is_running(source, &owner)
-            }
-            Backend::Remote(_) => false,
-        }
+        matches!(self.agent.backend, Backend::Command(_))
     }
 
     /// Whose sandbox a task in this context gets, and whom it shares that with.

@@ -62,12 +62,12 @@ def test_one_connection_has_200_streams(hub, connect):
 
 def test_a_partners_unsent_bodies_use_up_only_its_own_share(hub, alice, connect):
     flooder = alice.bearer()
-    waiting, refused = until_refused(connect, hub, flooder, 2 << 20)
+    waiting, refused = until_refused(connect, hub, flooder, 2_000_000)
     assert len(waiting) == 3
     assert refusal(refused) == (429, "too_many_uploads") and refused.headers["retry-after"] == "1"
     assert hub.serves("x" * 500_000)
     waiting[0].close()
-    eventually(lambda: announce(connect, hub, flooder, 2 << 20)[1].status_code == 100)
+    eventually(lambda: announce(connect, hub, flooder, 2_000_000)[1].status_code == 100)
 
 
 def test_strangers_unsent_bodies_keep_out_only_strangers(hub, connect):

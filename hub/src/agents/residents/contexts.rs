@@ -64,7 +64,7 @@ impl Residents {
     }
 
     /// Whether this owner's next task would find its sandbox running.
-    pub(crate) fn is_running(&self, source: &Arc<Sandboxes>, owner: &Owner) -> bool {
+    fn is_running(&self, source: &Arc<Sandboxes>, owner: &Owner) -> bool {
         let index = self.index();
         index.homes.get(&owner.home(&source.agent)).is_some_and(|it| it.state().runs_from(source))
     }

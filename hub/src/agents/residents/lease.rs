@@ -134,7 +134,8 @@ impl Residents {
             Ok(lease)
         };
         let mut lease = in_time(source, leasing).await?;
-        lease.came.1 = lease.reading();
+        let busy = lease.resident.occupants.count().0 + lease.resident.state().arriving;
+        lease.came.1 = lease.resident.used_lately(busy > 1);
         Ok(lease)
     }
 
@@ -336,13 +337,10 @@ impl Lease {
         self.resident.aged.cancelled().await;
     }
 
-    fn reading(&self) -> Used {
-        let busy = self.resident.occupants.count().0 + self.resident.state().arriving;
-        self.resident.used_lately(busy > usize::from(!self.resting) + usize::from(self.arriving))
-    }
-
     pub(crate) fn used(&self) -> Used {
-        let here = self.reading().since(self.came.1).over(self.came.0.elapsed());
+        let others_work = self.resident.occupants.count().0 > usize::from(!self.resting);
+        let here =
+            self.resident.used_lately(others_work).since(self.came.1).over(self.came.0.elapsed());
         self.earlier.plus(Used { shared: self.shared, ..here })
     }
 

@@ -114,6 +114,15 @@ fn frame(message: &impl Message) -> Bytes {
     [&[0][..], &(encoded.len() as u32).to_be_bytes(), &encoded].concat().into()
 }
 
+/// A `CancelTaskRequest` less its metadata, which is of no use and could be heavy once parsed.
+#[derive(Clone, Message)]
+struct Cancel {
+    #[prost(string, tag = "1")]
+    tenant: String,
+    #[prost(string, tag = "2")]
+    id: String,
+}
+
 /// The tenant, which is known even if the rest is wrong, and the call.
 fn call(method: Method, bytes: &[u8]) -> Result<(String, Result<Call>)> {
     fn decode<T: Message + Default>(bytes: &[u8]) -> Result<T> {
@@ -136,9 +145,7 @@ fn call(method: Method, bytes: &[u8]) -> Result<(String, Result<Call>)> {
             };
             (r.tenant, Call::List(list))
         })?,
-        Method::Cancel => {
-            decode(bytes).map(|r: proto::CancelTaskRequest| (r.tenant, Call::Cancel(r.id)))?
-        }
+        Method::Cancel => decode(bytes).map(|r: Cancel| (r.tenant, Call::Cancel(r.id)))?,
         Method::Subscribe => decode(bytes)
             .map(|r: proto::SubscribeToTaskRequest| (r.tenant, Call::Subscribe(r.id)))?,
         Method::SetWebhook => decode(bytes).map(|r: proto::TaskPushNotificationConfig| {

@@ -1,5 +1,5 @@
-//! A fixed amount that partners draw on. Nobody gets more who already holds over three times what
-//! would be left. So one alone can have three quarters, and a flood leaves something for whoever
+//! A fixed amount that partners draw on. Nobody gets so much that it would hold over three times what
+//! is left, unless that is its one unit. So one alone can have three quarters, and a flood leaves something for whoever
 //! holds little.
 
 use std::collections::HashMap;
@@ -40,6 +40,10 @@ impl Shares {
 }
 
 impl Share {
+    pub(crate) fn amount(&self) -> usize {
+        self.amount
+    }
+
     /// Fails as [`Kind::Quota`] if its owner's other shares are the cause, and else as [`Kind::Busy`].
     pub(crate) fn grow_to(&mut self, amount: usize) -> Result<(), Kind> {
         let more = amount.saturating_sub(self.amount);
@@ -49,8 +53,8 @@ impl Share {
         let state = &mut *self.of.lock();
         let (held, left) = (state.held.get_mut(&self.whose), state.free.checked_sub(more));
         let others = held.as_ref().map_or(0, |held| **held - self.amount);
-        if others > left.unwrap_or(0).saturating_mul(3) {
-            return Err(Kind::Quota);
+        if others.saturating_add(amount) > left.unwrap_or(0).saturating_mul(3).max(1) {
+            return Err(if others > 0 { Kind::Quota } else { Kind::Busy });
         }
         (state.free, self.amount) = (left.ok_or(Kind::Busy)?, amount);
         match held {
@@ -90,6 +94,7 @@ mod tests {
         assert_eq!(floods.each_ref().map(Vec::len), [48, 12, 3, 1]);
         assert_eq!([one("a").err(), one("e").err()], [Some(Kind::Quota), Some(Kind::Busy)]);
         drop(floods);
-        assert!(shares.lock().held.is_empty() && shares.open("a").grow_to(64).is_ok());
+        assert!(shares.lock().held.is_empty() && shares.open("a").grow_to(48).is_ok());
+        assert_eq!(shares.open("a").grow_to(49), Err(Kind::Busy));
     }
 }

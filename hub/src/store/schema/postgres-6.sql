@@ -16,7 +16,8 @@ CREATE INDEX task_counts_by_agent ON task_counts (agent);
 CREATE FUNCTION count_task() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO task_counts VALUES (NEW.owner, NEW.agent, NEW.state, NEW.replica, NEW.partner, 1)
-    ON CONFLICT (owner, agent, state, share) DO UPDATE SET tasks = task_counts.tasks + 1;
+    ON CONFLICT (owner, agent, state, share) DO UPDATE
+    SET tasks = task_counts.tasks + 1, partner = coalesce(task_counts.partner, NEW.partner);
     RETURN NULL;
 END $$;
 CREATE TRIGGER task_ended AFTER UPDATE OF ended ON tasks
