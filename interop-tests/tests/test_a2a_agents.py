@@ -342,3 +342,13 @@ def test_the_last_status_keeps_its_metadata_after_megabytes_of_comments(alice):
         "context", message=message(**steps({"bytes": ":\r", "times": 1_500_000}, {"raw": last}))
     )
     assert event["statusUpdate"]["metadata"] == {"usage": 7}
+
+
+def test_a_message_that_starts_no_task_never_enters_the_sandbox(new_hub):
+    hub = new_hub(sandboxed("a", 'sandbox_per = "caller"\nlimits.idle = "1s"')).start()
+    alice = hub.admit("a")
+    first = alice.send("a", messageId="once")
+    # If each retry came in, the sandbox would never be idle.
+    eventually(
+        lambda: alice.send("a", messageId="once")["id"] == first["id"] and Sandboxes(hub)("list") == []
+    )

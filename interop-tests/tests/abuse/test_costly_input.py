@@ -26,10 +26,10 @@ def field(number, content):
     return bytes([number << 3 | 2, size & 127 | 128, size >> 7 & 127 | 128, size >> 14]) + content
 
 
-def grpc_refusal(caller, content, compressed=False):
+def grpc_refusal(caller, content, compressed=False, method="SendMessage"):
     framed = bytes([compressed]) + len(content).to_bytes(4) + content
     caller = caller.changed({"content-type": "application/grpc"})
-    return caller.post(f"/agents/echo/{SERVICE}/SendMessage", framed).headers["grpc-message"]
+    return caller.post(f"/agents/echo/{SERVICE}/{method}", framed).headers["grpc-message"]
 
 
 def flood(one, count):
@@ -41,7 +41,9 @@ def test_json_is_weighed_before_it_is_parsed(hub, alice):
     def objects(count):
         return envelope("SendMessage", {"message": message(metadata={"a": [{"": 0}] * count})})
 
-    assert refusal(alice.post("/agents/echo/", objects(200_000))) == (413, "request_too_large")
+    # The second would fit, and leave nothing for anybody else.
+    for count in 200_000, 11_000:
+        assert refusal(alice.post("/agents/echo/", objects(count))) == (413, "request_too_large")
     assert "result" in alice.post("/agents/echo/", objects(2000)).json()
     # A stranger's is not parsed at all, so the refusal cannot repeat its id.
     replies = [Caller(hub.url).post("/agents/echo/", objects(count)) for count in (10, 5000)]
@@ -55,6 +57,10 @@ def test_protobuf_is_weighed_before_it_is_parsed(hub, alice):
     a_group = b"\x7b\x7c"
     for content in field(2, empty_parts), a_group + field(2, empty_parts):
         assert "limits.buffers" in grpc_refusal(alice, content)
+    # A cancel's metadata is not weighed, and so is not parsed: this would be an error.
+    assert "no-such-task" in grpc_refusal(
+        alice, field(2, b"no-such-task") + field(3, b"\xff"), method="CancelTask"
+    )
     assert hub.serves()
 
 

@@ -8,6 +8,7 @@ from benchmarks.memory import mebibytes
 
 from harness.hub import eventually
 from harness.partner import Caller, envelope, message, refusal, state
+from harness.stored import sql
 
 HALF_A_HEAD = b"POST /token HTTP/1.1\r\nhost: a\r\n"
 STRANGERS = {
@@ -79,6 +80,18 @@ def test_strangers_unsent_bodies_keep_out_only_strangers(hub, connect):
     for wire in waiting:
         wire.close()
     eventually(lambda: announce(connect, hub, stranger, 64 << 10)[1].status_code == 100)
+
+
+def test_a_partners_waiting_requests_leave_the_strangers_share(capped, connect):
+    hub = capped('limits = { request = "2MiB", buffers = "8MiB" }')
+    alice = hub.admit("shell").bearer()
+    for count in range(1, 20):
+        heavy = message("exec sleep 50", metadata={"a": [{"": 0}] * 350, "b": "x" * 60_000})
+        request = alice.request("/agents/shell/", envelope("SendMessage", {"message": heavy}))
+        connect(hub, head(request) + request.content)
+        eventually(lambda count=count: sql(hub, "SELECT count(*) FROM tasks") == str(count))
+    assert len(until_refused(connect, hub, Caller(hub.url), 64 << 10)[0]) > 15
+    hub.kill()
 
 
 def test_replies_that_nobody_reads_are_dropped_with_their_connection(hub, alice, connect):
