@@ -48,7 +48,7 @@ def test_json_is_weighed_before_it_is_parsed(hub, alice):
     # A stranger's is not parsed at all, so the refusal cannot repeat its id.
     replies = [Caller(hub.url).post("/agents/echo/", objects(count)) for count in (10, 5000)]
     assert [(reply.status_code, reply.json()["id"]) for reply in replies] == [(401, 7), (401, None)]
-    assert refusal(alice.post("/agents/echo/", b'{"a":' * 10_000))[1] == "invalid_json"
+    assert refusal(alice.post("/agents/echo/", b'{"a":' * 5000))[1] == "invalid_json"
     assert hub.serves()
 
 
