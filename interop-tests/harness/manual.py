@@ -108,7 +108,9 @@ class Reader:
         if command.endswith("&"):
             self.jobs += job
             eventually(lambda: "\n" in self.screen.read_text()[before:])
-        for config in self.folder.rglob("lazaret.toml"):
+        # Unlike `rglob`, this passes over a folder that a hub removes meanwhile.
+        walk = os.walk(self.folder)
+        for config in [Path(top, "lazaret.toml") for top, _, names in walk if "lazaret.toml" in names]:
             if not (text := config.read_text()).startswith(self.reach):
                 config.write_text(self.reach + self.swap(text))
         return status

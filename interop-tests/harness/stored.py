@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from harness.governed import Api, ask, ended, pending, pointed_at, run, shell, start
-from harness.hub import CHECKOUT, Hub
+from harness.hub import CHECKOUT, Hub, files_in
 from harness.partner import Json
 from harness.postgres import client, psql, serving
 
@@ -32,7 +32,7 @@ def sql(hub: Hub, statement: str) -> str:
 
 def holds(hub: Hub, text: str) -> bool:
     """Whether any file of the hub's state does, or any row of its PostgreSQL."""
-    files = [path.read_bytes() for path in (hub.folder / ".lazaret").rglob("*") if path.is_file()]
+    files = files_in(hub.folder / ".lazaret")
     rows = client("pg_dump", hub.database) if hub.database else ""
     return any(text.encode() in content for content in files) or text in rows or text.encode().hex() in rows
 

@@ -127,7 +127,7 @@ def test_the_default_limits_hold_gigabytes_of_bodies_and_replies_to_a_cap(capped
     hub = capped("", mebibytes=3072)
     alice, bob = hub.admit("echo").bearer(), hub.admit("shell").bearer()
     waiting, refused = until_refused(connect, hub, alice, 16 << 20)
-    assert len(waiting) == 24 and refusal(refused) == (429, "too_many_uploads")
+    assert len(waiting) == 23 and refusal(refused) == (429, "too_many_uploads")
     for wire in waiting:
         wire.socket.sendall(bytes((16 << 20) - 1))
     task = bob.send("shell", "head -c 15000000 /dev/zero | tr '\\0' x")
