@@ -145,8 +145,15 @@ def test_quotas_budgets_and_rates_are_the_clusters(pair):
         assert sorted(reply.status_code for reply in replies) == [200] * 5 + [429] * 3
         both = pair.admit()
         tasks = threads.map(lambda one: run(one, "rationed", "try /a -d 1; try /b -d 2"), both * 2)
-        # What a refused action has reserved may keep another out before it is given back.
-        assert 0 < "".join(map(output, tasks)).count("200") <= 3
+        answers = [output(task) for task in tasks]
+
+    def ask_again():
+        answers.extend(output(run(one, "rationed", "try /a -d 1")) for one in both)
+        return "".join(answers).count("200") >= 3
+
+    # What a refused action has reserved may keep another out, but only until it is given back.
+    eventually(ask_again)
+    assert "".join(answers).count("200") == 3
     assert [one.rpc("slow", "ListTasks").status_code for one in both * 2] == [200, 200, 200, 429]
 
 
