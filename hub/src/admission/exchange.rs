@@ -85,6 +85,7 @@ impl Admission {
                 agents.dedup();
                 narrowing.agents = agents;
             }
+            self.rates.take_token(&who.terms.partner, who.caller.subject())?;
             self.mint(site, &who, narrowing, who.signed_head.as_deref()).await
         })
         .await

@@ -1,5 +1,5 @@
-//! How often callers may be admitted, and be given nonces. A lone hub does not store the counts, so
-//! a restart begins them again.
+//! How often callers may be admitted, and be given nonces and tokens. A lone hub does not store the counts,
+//! so a restart begins them again.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -17,38 +17,53 @@ use crate::store::{Allowance, Span, Store};
 /// Whose count it is, by kind and name, and its period.
 type Key = (&'static str, String, Duration);
 
-/// Each nonce is stored. In a minute, one caller gets this many, and all of a partner's callers this.
-const NONCES: [u32; 2] = [600, 6000];
+/// Each nonce is stored, and each token logged. In a minute, one caller gets this many of either, and
+/// all of a partner's callers this.
+const RATION: [u32; 2] = [600, 6000];
 const MINUTE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub(super) struct Rates {
     /// The requests so far, and when that count ends.
     requests: Mutex<HashMap<Key, (u64, Instant)>>,
-    nonces: Mutex<HashMap<String, Nonces>>,
+    nonces: Ration,
+    tokens: Ration,
 }
 
-/// What a partner has been given in its present minute.
+/// What each partner has been given in its present minute.
+#[derive(Debug, Default)]
+struct Ration(Mutex<HashMap<String, Given>>);
+
 #[derive(Debug)]
-struct Nonces {
+struct Given {
     ends: Instant,
     all: u32,
     by_caller: HashMap<String, u32>,
 }
 
-impl Rates {
-    pub(super) fn take_nonce(&self, partner: &str, caller: &str) -> Result<()> {
-        let (mut partners, now) = (self.nonces.locked(), Instant::now());
+impl Ration {
+    fn take(&self, partner: &str, caller: &str, (code, what): (&'static str, &str)) -> Result<()> {
+        let (mut partners, now) = (self.0.locked(), Instant::now());
         partners.retain(|_, given| given.ends > now);
-        let none = || Nonces { ends: now + MINUTE, all: 0, by_caller: HashMap::new() };
-        let (given, [each, all]) = (partners.entry(partner.into()).or_insert_with(none), NONCES);
+        let none = || Given { ends: now + MINUTE, all: 0, by_caller: HashMap::new() };
+        let (given, [each, all]) = (partners.entry(partner.into()).or_insert_with(none), RATION);
         if given.all >= all || given.by_caller.get(caller).is_some_and(|own| *own >= each) {
-            let message = format!("a caller gets {each} nonces a minute, and a partner {all}");
-            return Err(Kind::Quota.refuse("too_many_nonces", message).lasting(given.ends - now));
+            let message = format!("a caller gets {each} {what} a minute, and a partner {all}");
+            return Err(Kind::Quota.refuse(code, message).lasting(given.ends - now));
         }
         given.all += 1;
         *given.by_caller.entry(caller.into()).or_default() += 1;
         Ok(())
+    }
+}
+
+impl Rates {
+    pub(super) fn take_nonce(&self, partner: &str, caller: &str) -> Result<()> {
+        self.nonces.take(partner, caller, ("too_many_nonces", "nonces"))
+    }
+
+    pub(super) fn take_token(&self, partner: &str, caller: &str) -> Result<()> {
+        self.tokens.take(partner, caller, ("too_many_tokens", "tokens"))
     }
 
     /// A request that its partner's rate refuses does not count against the agent's, so one

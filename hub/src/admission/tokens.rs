@@ -151,7 +151,12 @@ impl Admission {
         admitted: &Admitted,
     ) -> Result<Option<Token>> {
         let signed = |who: &&Identified| !who.by_token && who.bound_to.is_none();
-        match admitted.who().filter(signed).filter(|_| admitted.attested().is_none()) {
+        // One that has had its ration is served, and goes on signing.
+        let is_due = |who: &&Identified| {
+            self.rates.take_token(&who.terms.partner, who.caller.subject()).is_ok()
+        };
+        match admitted.who().filter(signed).filter(|_| admitted.attested().is_none()).filter(is_due)
+        {
             Some(who) => self.mint(site, who, Narrowing::none(who), None).await.map(Some),
             None => Ok(None),
         }

@@ -87,6 +87,7 @@ pub(super) async fn token(State(front): State<Front>, request: Request) -> Resul
 
 fn failure(error: &str, refusal: &Refusal) -> Response {
     let status = match error {
+        "temporarily_unavailable" if refusal.kind == Kind::Quota => StatusCode::TOO_MANY_REQUESTS,
         "temporarily_unavailable" => StatusCode::SERVICE_UNAVAILABLE,
         "server_error" => StatusCode::INTERNAL_SERVER_ERROR,
         _ => StatusCode::BAD_REQUEST,
@@ -95,7 +96,7 @@ fn failure(error: &str, refusal: &Refusal) -> Response {
     let description: String = refusal.message.chars().map(allowed).collect();
     let body = json!({ "error": error, "error_description": description, "code": refusal.code });
     let mut response = (status, private(body)).into_response();
-    if status == StatusCode::SERVICE_UNAVAILABLE {
+    if error == "temporarily_unavailable" {
         let seconds = refusal.retry_after().unwrap_or(1);
         response.headers_mut().insert(header::RETRY_AFTER, seconds.into());
     }

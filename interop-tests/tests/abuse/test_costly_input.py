@@ -100,6 +100,15 @@ def test_a_flood_of_nonces_is_cut_off_for_its_caller_alone(hub):
     assert hub.admit("guarded").post(path).json()["nonce"] and hub.serves()
 
 
+def test_a_flood_of_tokens_is_cut_off_for_its_caller_alone(hub):
+    flooder = hub.admit("echo")
+    replies = flood(lambda: flooder.post("/token"), 610)
+    refused = [reply for reply in replies if "access_token" not in reply.json()]
+    assert [refusal(reply) for reply in refused] == [(429, "too_many_tokens")] * 10
+    assert all(1 < int(reply.headers["retry-after"]) <= 61 for reply in refused)
+    assert flooder.rpc("echo", "ListTasks").status_code == 200 and hub.admit("echo").token()
+
+
 def test_a_flood_of_unknown_dids_makes_the_hub_fetch_nothing(hub, site, alice):
     def invent():
         key, did = Key(), site.new_did()[0]
