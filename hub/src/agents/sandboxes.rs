@@ -1,7 +1,7 @@
 //! Where an agent's sandboxes come from: its pool, or a save, each with a way to its broker.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -24,6 +24,9 @@ use crate::telemetry::metrics;
 
 /// Long enough for a GPU that has been given up to be reset, before the next sandbox is asked.
 const GPU_PATIENCE: Duration = Duration::from_secs(3);
+/// Asking reads the cgroup's files, which is too slow to do for every agent.
+static PROCESSORS: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(2, usize::from));
 
 #[derive(Debug)]
 pub(crate) struct Sandboxes {
@@ -97,7 +100,7 @@ impl Sandboxes {
             governor: loader.hub.governor.clone(),
             rulebook: loader.rulebook.clone(),
             residents: loader.hub.residents.clone(),
-            launches: Turns::new(std::thread::available_parallelism().map_or(2, usize::from)),
+            launches: Turns::new(*PROCESSORS),
             room: Arc::new(Semaphore::new(most)),
             strangers: Arc::new(Semaphore::new(most.div_ceil(2))),
             left: Arc::default(),

@@ -60,8 +60,9 @@ impl Site {
         let config = &site.config;
         let loader = Loader::new(hub, config, true)?;
         let deferral = before.is_none().then(|| Deferral::new(hub, config));
+        let around = surroundings(config);
         let loading = config.agents.keys().map(async |name| {
-            let (fingerprint, _images) = examine(&loader, name).await?;
+            let (fingerprint, _images) = examine(&loader, around, name).await?;
             let agent = match before.and_then(|site| site.agents.get(name)) {
                 Some((agent, old)) if *old == fingerprint => agent.clone(),
                 _ => {
@@ -145,7 +146,7 @@ impl Site {
 
     /// The fingerprint of the submitted agent that a configuration was made around.
     pub(crate) async fn fingerprint_of(hub: &Hub, config: &Config, name: &str) -> Result<u64> {
-        Ok(examine(&Loader::new(hub, config, false)?, name).await?.0)
+        Ok(examine(&Loader::new(hub, config, false)?, surroundings(config), name).await?.0)
     }
 
     /// Loads that agent.
@@ -227,13 +228,18 @@ impl Site {
 
 /// The fingerprint of an agent with its interpreters and MCP servers, and their images, to be held
 /// until the agent holds them too.
-async fn examine(loader: &Loader<'_>, name: &str) -> Result<(u64, Vec<Option<Image>>)> {
+async fn examine(
+    loader: &Loader<'_>,
+    surroundings: u64,
+    name: &str,
+) -> Result<(u64, Vec<Option<Image>>)> {
     let (config, agent) = (loader.config, loader.config.agent(name)?);
     let mut tables: Vec<_> = [agent].into_iter().chain(config.interpreters_of(agent)).collect();
     for user in tables.clone() {
         tables.extend(config.servers_of(user).map(|(_, server)| &server.table));
     }
     let (mut images, mut hasher) = (Vec::new(), DefaultHasher::new());
+    surroundings.hash(&mut hasher);
     for table in tables {
         let image = spec::base_image(table, loader).await.map_err(|refusal| {
             let [section, name] = table.table_keys();
@@ -247,22 +253,29 @@ async fn examine(loader: &Loader<'_>, name: &str) -> Result<(u64, Vec<Option<Ima
     Ok((hasher.finish(), images))
 }
 
-/// Changes whenever something that an agent or an MCP server was loaded from does.
+/// The part of a fingerprint that all agents share.
+fn surroundings(config: &Config) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    let Config { allow_private, tls, proxy, .. } = config;
+    (format!("{allow_private:?} {tls:?} {proxy:?}"), config.hidden()).hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Changes whenever something else that an agent or an MCP server was loaded from does.
 fn fingerprint(config: &Config, agent: &AgentConfig, image: Option<Digest>) -> u64 {
     let mut hasher = DefaultHasher::new();
     let written = config.source.table(&agent.table_keys());
-    format!("{written:?} {:?} {:?}", config.allow_private, config.tls).hash(&mut hasher);
+    format!("{written:?}").hash(&mut hasher);
     if let Some(origin) = &agent.submitted {
         let reach = format!("{} {:?}", origin.reaches_private, config.allow_private_untrusted);
         (origin.digest, reach).hash(&mut hasher);
     }
-    config.hidden().hash(&mut hasher);
     // A profile or a manifest can change these while the table stays as it was written.
     format!("{:?} {:?} {:?}", agent.profile, agent.tier, agent.limits).hash(&mut hasher);
     format!("{:?} {:?}", agent.budget, agent.task_budget).hash(&mut hasher);
     let models: Vec<_> =
         agent.models.iter().map(|it| config.source.table(&["models", it])).collect();
-    format!("{models:?} {:?}", config.proxy).hash(&mut hasher);
+    format!("{models:?}").hash(&mut hasher);
     let server = agent.mcp_name().and_then(|name| config.mcp.get(name));
     server.iter().flat_map(|it| it.pins.values()).for_each(|pin| pin.digest.hash(&mut hasher));
     agent.is_anp().then_some(&config.public_url).hash(&mut hasher);

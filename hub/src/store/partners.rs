@@ -64,7 +64,7 @@ impl Role {
 
 const TERMS: &str = "SELECT did, name, agents, attestation, quota, depth, admitted_at, expires_at,
                             revoked, revoked_at, submits
-                     FROM partners WHERE role = ?";
+                     FROM partners WHERE";
 
 type Time = DateTime<Utc>;
 type Text = Option<String>;
@@ -173,12 +173,16 @@ impl Store {
     }
 
     pub(crate) async fn partners(&self, role: Role) -> Result<Vec<Partner>> {
-        let rows = query(format!("{TERMS} ORDER BY admitted_at, did"), (role.name(),));
-        self.readers.all(rows).await?.into_iter().map(partner).collect()
+        // Reading the table through and sorting here is quicker than the index and SQLite's sorter.
+        let rows =
+            self.readers.all(query(format!("{TERMS} role || '' = ?"), (role.name(),))).await?;
+        let mut all = rows.into_iter().map(partner).collect::<Result<Vec<_>>>()?;
+        all.sort_unstable_by(|a, b| (a.admitted, &a.did).cmp(&(b.admitted, &b.did)));
+        Ok(all)
     }
 
     pub(crate) async fn terms(&self, role: Role, did: &str) -> Result<Option<Partner>> {
-        let row = query(format!("{TERMS} AND did = ?"), (role.name(), did));
+        let row = query(format!("{TERMS} role = ? AND did = ?"), (role.name(), did));
         self.readers.first(row).await?.map(partner).transpose()
     }
 
