@@ -13,6 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
+use crate::driver::Driver;
 use crate::witness::Witness;
 use crate::{Activity, Alert};
 
@@ -77,7 +78,7 @@ impl Gate {
     }
 
     /// Passes `stream` on, or resets it.
-    pub(crate) fn admit(self: &Arc<Self>, mut stream: Stream) {
+    pub(crate) fn admit(self: &Arc<Self>, mut stream: Stream, driver: Driver) {
         let was_open = self.egress().is_some();
         let Ok(room) = self.room.clone().try_acquire_owned() else { return };
         let gate = self.clone();
@@ -91,7 +92,8 @@ impl Gate {
                 _ => return,
             };
             if let Some(egress) = gate.egress().filter(|_| was_open) {
-                egress.connect(via, Box::new(Counted { stream, _room: room }));
+                egress
+                    .connect(via, Box::new(Counted { stream, driver: Some(driver), _room: room }));
             }
         });
     }
@@ -100,6 +102,8 @@ impl Gate {
 /// A stream that gives its place back when dropped.
 pub(crate) struct Counted {
     pub(crate) stream: Stream,
+    /// Given where each write is awaited, and so is not worth sending with other streams'.
+    pub(crate) driver: Option<Driver>,
     pub(crate) _room: OwnedSemaphorePermit,
 }
 
@@ -119,7 +123,12 @@ impl AsyncWrite for Counted {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
+        let Self { stream, driver, .. } = &mut *self;
+        let mut write = || Pin::new(&mut *stream).poll_write(context, bytes);
+        match driver {
+            Some(driver) => driver.after(write),
+            None => write(),
+        }
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -12,6 +12,7 @@ mod attestation;
 #[cfg(target_os = "linux")]
 mod contents;
 mod diagnosis;
+mod driver;
 mod egress;
 mod error;
 mod files;

@@ -58,7 +58,7 @@ impl Server {
                 if let Ok(mut stream) = opener.open(Purpose::Server).await
                     && frame::read::<()>(&mut stream).await.is_ok()
                 {
-                    return Ok(Box::new(Counted { stream, _room: room }) as _);
+                    return Ok(Box::new(Counted { stream, driver: None, _room: room }) as _);
                 }
                 // The sandbox is being saved, or else it is ending and its end has the reason.
                 tokio::time::sleep(std::time::Duration::from_millis(20)).await;
@@ -106,7 +106,7 @@ impl Server {
             let broke =
                 |_| Error::Unreachable(Outcome::Fault("the channel to its guest broke".into()));
             let stream = opener.open(Purpose::Exec).await.map_err(broke)?;
-            let stream = Counted { stream, _room: room };
+            let stream = Counted { stream, driver: None, _room: room };
             let ending = self.ended();
             let ended = async move {
                 let _turn = turn;

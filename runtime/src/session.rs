@@ -9,6 +9,7 @@ use lazaret_guest_protocol::{self as protocol, Failure, Purpose, Setup, VERSION,
 use tokio::io::{AsyncRead, AsyncWriteExt};
 use tokio::task::JoinHandle;
 
+use crate::driver::Driver;
 use crate::egress::Gate;
 use crate::outcome::printable;
 use crate::tier::{Launched, Launcher, Machine};
@@ -160,8 +161,11 @@ impl Drop for Session {
 }
 
 fn multiplex(channel: Box<dyn ByteStream>, gate: Arc<Gate>) -> (Opener, JoinHandle<()>) {
-    let (opener, driver) = mux::start(channel, mux::Mode::Client, move |stream| gate.admit(stream));
-    (opener, tokio::spawn(driver))
+    let driver = Driver::default();
+    let own = driver.clone();
+    let admit = move |stream| gate.admit(stream, own.clone());
+    let (opener, moving) = mux::start(channel, mux::Mode::Client, admit);
+    (opener, tokio::spawn(driver.task(moving)))
 }
 
 fn lost(machine: &dyn Machine, error: &io::Error) -> Error {

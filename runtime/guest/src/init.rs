@@ -16,6 +16,7 @@ use lazaret_guest_protocol::{
 use tokio::io::Interest;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use tokio_util::either::Either;
 
 use crate::children::{self, Reaper};
@@ -153,16 +154,20 @@ async fn serve(
             true => Either::Left(Socket::new(channel.into())?),
             false => Either::Right(Channel::new(channel)?),
         };
-        let (opener, driver) = mux::start(stream, mux::Mode::Server, |stream| {
-            tokio::spawn(guest.clone().route(stream));
+        let own = guest.clone();
+        let (opener, driver) = mux::start(stream, mux::Mode::Server, move |stream| {
+            tokio::spawn(own.clone().route(stream));
         });
+        // In a task: before the runtime turns to its main future, it asks the kernel for events.
+        let mut driving = JoinSet::new();
+        driving.spawn(driver);
         current.send_replace(Some(opener));
         let Some(later) = &later else {
-            driver.await;
+            driving.join_next().await;
             return Ok(());
         };
         let closed = async {
-            driver.await;
+            driving.join_next().await;
             std::future::pending().await
         };
         let next = tokio::select! {
