@@ -3,11 +3,21 @@
 use std::fmt;
 
 use aws_lc_rs::digest::{Context, SHA256};
-use serde::{Deserialize, Serialize};
+use serde::ser::Error;
+use serde::{Deserialize, Serialize, Serializer};
 
 /// A SHA-256 value.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Hash(#[serde(with = "hex")] pub [u8; 32]);
+pub struct Hash(
+    #[serde(serialize_with = "in_hex", deserialize_with = "hex::deserialize")] pub [u8; 32],
+);
+
+/// Each entry has several, and `hex` would build a string for each, a character at a time.
+fn in_hex<S: Serializer>(hash: &[u8; 32], to: S) -> Result<S::Ok, S::Error> {
+    let mut digits = [0; 64];
+    hex::encode_to_slice(hash, &mut digits).map_err(S::Error::custom)?;
+    to.serialize_str(str::from_utf8(&digits).map_err(S::Error::custom)?)
+}
 
 impl Hash {
     /// The hash of `parts`, one after another.

@@ -265,7 +265,7 @@ impl lazaret_broker::Hub for Gateway {
         if !self.still_binds(&scene, &secrets) {
             return Err(rule_withdrawn());
         }
-        let (aim, headers) = (Aim::Url(action.target().clone().into()), action.headers().clone());
+        let (aim, headers) = (Aim::Url(action.target().clone()), action.headers().clone());
         let request = Request { aim: aim.clone(), secrets: secrets.clone(), headers, content };
         match scene.clone().act(request, ByBroker(action, self, &scene)).await {
             Ok(reply) => Ok(reply),

@@ -166,8 +166,9 @@ impl Scene {
         request: &Request,
         plan: &Plan,
     ) -> Result<(Arc<Row>, Option<StoredEffect>), Denied> {
-        let (key, mut ledger) = (request.key(&self.first.trail.salt), self.first.ledger.locked());
-        match ledger.find(key, plan.digest) {
+        let (key, digest) = (request.key(&self.first.trail.salt), self.digest(request, plan));
+        let mut ledger = self.first.ledger.locked();
+        match ledger.find(key, digest) {
             Finding::Repeat(row) => return Ok((row, None)),
             finding => self.heed(finding).map_err(|veto| plan.deny(veto))?,
         }
@@ -183,7 +184,7 @@ impl Scene {
                 by: self.by.clone(),
             },
             key,
-            digest: plan.digest,
+            digest,
         };
         Ok((ledger.add(&effect), Some(effect)))
     }

@@ -1,6 +1,7 @@
 //! Where an action goes.
 
 use std::fmt;
+use std::sync::Arc;
 
 use http::Method;
 use lazaret_broker::{Form, Target};
@@ -12,7 +13,7 @@ use crate::refusal::{Kind, Result};
 
 #[derive(Debug, Clone)]
 pub(crate) enum Aim {
-    Url(Box<Target>),
+    Url(Arc<Target>),
     Tool {
         server: String,
         tool: String,

@@ -35,9 +35,6 @@ fn forget<T>(all: &mut VecDeque<(Instant, T)>, caps: &[Cap]) {
 impl Breakers {
     /// Counts an attempt, and names the cap that it passes. A loop that keeps trying stays broken.
     pub(super) fn repeat<'a>(&mut self, caps: &'a [Cap], action: Hash) -> Option<&'a Cap> {
-        if caps.is_empty() {
-            return None;
-        }
         forget(&mut self.recent, caps);
         if self.recent.len() == MOST_REMEMBERED {
             self.recent.pop_front();

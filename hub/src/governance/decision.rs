@@ -1,6 +1,6 @@
 //! Decides one action: what forbids it, what repeats it, and who must agree.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use http::StatusCode;
 use lazaret_broker::{Form, Veto};
@@ -29,7 +29,8 @@ pub(super) struct Plan {
     /// The interpreter that it is for or from, if that is not the task's own agent.
     pub(super) lent: Option<String>,
     pub(super) labels: Labels,
-    pub(super) digest: Hash,
+    /// See [`Scene::digest`].
+    digest: OnceLock<Hash>,
     pub(super) lines: Vec<Line>,
     pub(super) charge: Charge,
     pub(super) call: Option<Call>,
@@ -76,7 +77,7 @@ impl Scene {
         loop {
             let mut plan = self.classify(request)?;
             if approval.is_none() {
-                self.break_loops(&plan).map_err(|veto| plan.deny(veto))?;
+                self.break_loops(request, &plan).map_err(|veto| plan.deny(veto))?;
             }
             // A repeat sends nothing, so it stands whatever has been forbidden since.
             let finding = self.look_up(request, &plan);
@@ -100,7 +101,7 @@ impl Scene {
             }
             let summary = self.first.summary(request.aim.to_string(), code, reason);
             let question = Question {
-                digest: Hash::of(&[&plan.digest.0, &[plan.frozen.into()]]),
+                digest: Hash::of(&[&self.digest(request, &plan).0, &[plan.frozen.into()]]),
                 summary: Summary { effect: Some(plan.found.effect), ..summary },
                 shown: request.describe(),
             };
@@ -141,7 +142,6 @@ impl Scene {
             cost: found.cost.0,
             ..Charge::default()
         };
-        let digest = request.digest(&config, &self.first.trail.salt);
         let is_call = self.sandbox.is_some() && matches!(request.aim, Aim::Agent(_));
         let server = match &request.aim {
             Aim::Tool { server, .. } => config.mcp_origin(server),
@@ -156,7 +156,7 @@ impl Scene {
             found,
             lent,
             labels,
-            digest,
+            digest: OnceLock::new(),
             lines,
             charge,
             call: None,
@@ -169,9 +169,18 @@ impl Scene {
         self.working.iter().filter(|task| !Arc::ptr_eq(task, &self.first))
     }
 
-    fn break_loops(&self, plan: &Plan) -> Result<(), Veto> {
+    /// What the request is known by when it comes again. Most reads never need it.
+    pub(super) fn digest(&self, request: &Request, plan: &Plan) -> Hash {
+        *plan.digest.get_or_init(|| request.digest(&plan.config, &self.first.trail.salt))
+    }
+
+    fn break_loops(&self, request: &Request, plan: &Plan) -> Result<(), Veto> {
         let caps = self.first.task_budget(&plan.config).map_or(&[][..], |it| &it.repeats.0);
-        self.first.breakers.locked().repeat(caps, plan.digest).map_or(Ok(()), |cap| {
+        if caps.is_empty() {
+            return Ok(());
+        }
+        let digest = self.digest(request, plan);
+        self.first.breakers.locked().repeat(caps, digest).map_or(Ok(()), |cap| {
             let message = format!("the same action keeps coming (repeats = {})", cap.written);
             let veto =
                 Veto::new("loop_detected", message).with_status(StatusCode::TOO_MANY_REQUESTS);
@@ -183,7 +192,8 @@ impl Scene {
         if !plan.is_write(request) {
             return Finding::New;
         }
-        self.first.ledger.locked().find(request.key(&self.first.trail.salt), plan.digest)
+        let (key, digest) = (request.key(&self.first.trail.salt), self.digest(request, plan));
+        self.first.ledger.locked().find(key, digest)
     }
 
     /// Everything that can deny an action or make it ask, the cheapest first.

@@ -339,10 +339,9 @@ impl Scene {
             .map_err(veto)?;
         let (is_redacted, body) = (hearing.body.is_some(), hearing.body.map_or(body, Bytes::from));
         if let Some(reason) = hearing.asks {
-            let digest = task
-                .trail
-                .salt
-                .hash(&[&plan.digest.0, head.status.as_str().as_bytes(), &body].concat());
+            let digest = task.trail.salt.hash(
+                &[&self.digest(request, plan).0, head.status.as_str().as_bytes(), &body].concat(),
+            );
             let summary =
                 task.summary(format!("the reply to {}", request.aim), "hook_asks", reason);
             task.ask_and_spend(Question { digest, summary, shown: told(&body) })

@@ -1,5 +1,6 @@
 //! Dates and salts an event, and ties it to its task.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use chrono::{SecondsFormat, Utc};
@@ -25,7 +26,19 @@ struct Envelope<'a, E> {
 }
 
 pub(crate) fn new_salt() -> Result<Salt> {
-    lazaret_identity::random().map(Salt).map_err(Refusal::internal)
+    thread_local! {
+        /// Asking for sixteen costs hardly more than asking for one.
+        static SPARE: RefCell<Vec<[u8; 16]>> = const { RefCell::new(Vec::new()) };
+    }
+    SPARE.with_borrow_mut(|spare| {
+        loop {
+            if let Some(salt) = spare.pop() {
+                return Ok(Salt(salt));
+            }
+            let bytes = lazaret_identity::random::<256>().map_err(Refusal::internal)?;
+            spare.extend(bytes.as_chunks::<16>().0);
+        }
+    })
 }
 
 impl Event<'_> {
@@ -87,5 +100,14 @@ pub(crate) struct Trail {
 impl Trail {
     pub(crate) fn entry(&self, event: &Event<'_>) -> Result<Entry> {
         event.entry_for(Some(&self.task), Some(self.admission), self.simulated)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_salt_is_given_twice() {
+        let salts = (0..100).map(|_| super::new_salt().unwrap().0);
+        assert_eq!(salts.collect::<std::collections::HashSet<_>>().len(), 100);
     }
 }

@@ -22,7 +22,7 @@ const DIGESTS: [&str; 4] = ["content-md5", "digest", "content-digest", "repr-dig
 pub struct Action {
     pub(crate) agent: Arc<Agent>,
     pub(crate) line: Arc<Line>,
-    pub(crate) target: Target,
+    pub(crate) target: Arc<Target>,
     pub(crate) headers: HeaderMap,
     pub(crate) cleared: Cleared,
     /// The body's length, unless it is chunked.
@@ -34,7 +34,7 @@ pub struct Action {
 
 impl Action {
     /// Where it goes.
-    pub fn target(&self) -> &Target {
+    pub fn target(&self) -> &Arc<Target> {
         &self.target
     }
 

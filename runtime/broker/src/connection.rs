@@ -134,8 +134,9 @@ async fn serve_http<H: Hub>(
     stream: Stream,
 ) -> Option<(Host, u16, Stream)> {
     let sequel = Slot::new(None);
+    let place = envelope.map(Envelope::describe).unwrap_or_default();
     let service = service_fn(|mut request: Request<Incoming>| {
-        let sequel = &sequel;
+        let (sequel, place) = (&sequel, &place);
         async move {
             let upgrade = hyper::upgrade::on(&mut request);
             let answer = match connect_target(&request).filter(|_| envelope.is_none()) {
@@ -149,8 +150,8 @@ async fn serve_http<H: Hub>(
                     tunnel(agent, hub, origin).await
                 }
                 None => {
-                    let place = envelope.map(Envelope::describe).unwrap_or_default();
-                    let exchange = Exchange::new(agent, hub, request.method().as_str(), place);
+                    let exchange =
+                        Exchange::new(agent, hub, request.method().as_str(), place.clone());
                     let request = request.map(|body| body.map_err(io::Error::other).boxed_unsync());
                     exchange.answer(envelope, request).await
                 }
@@ -172,7 +173,6 @@ async fn serve_http<H: Hub>(
         Err(error) if error.is_parse() => {
             let message =
                 format!("this is not readable HTTP/1, and no tcp:// rule leads here: {error}");
-            let place = envelope.map(Envelope::describe).unwrap_or_default();
             Exchange::new(agent, hub, "CONNECT", place).deny(Veto::malformed(message)).await;
             None
         }

@@ -70,9 +70,9 @@ pub(crate) fn origin(envelope: Option<&Envelope>, request: &Parts) -> Result<Ori
 }
 
 /// The URL that is both matched and sent.
-pub(crate) fn url(origin: &Origin, uri: &Uri) -> Result<Url, Veto> {
+pub(crate) fn url(origin: &str, uri: &Uri) -> Result<Url, Veto> {
     let path = path::normalise(uri.path()).map_err(|why| Veto::new("ambiguous_path", why))?;
-    let mut url = Url::parse(&format!("{origin}{path}"))
+    let mut url = Url::parse(&[origin, &path].concat())
         .map_err(|error| Veto::malformed(format!("the URL is invalid: {error}")))?;
     url.set_query(uri.query());
     Ok(url)

@@ -36,7 +36,7 @@ pub(crate) struct Answer {
 
 /// What the connection shares with a request that it has handed to the hub.
 pub(crate) struct Line {
-    pub(crate) decision: Decision,
+    pub(crate) decision: Arc<Decision>,
     pub(crate) head_bytes: usize,
     pub(crate) unread: Slot<Body>,
     pub(crate) relay: Slot<Relay>,
@@ -133,8 +133,8 @@ impl<'a, H: Hub> Exchange<'a, H> {
     fn target(&mut self, envelope: Option<&Envelope>, request: &Parts) -> Result<Target, Veto> {
         parse_method(request.method.as_str()).map_err(Veto::unsupported)?;
         let origin = destination::origin(envelope, request)?;
-        self.decision.url = origin.to_string();
-        let target = Target::of(origin, request)?;
+        let target = Target::of(origin.clone(), request)
+            .inspect_err(|_| self.decision.url = origin.to_string())?;
         self.decision.url = target.logged_url();
         Ok(target)
     }
@@ -184,17 +184,18 @@ impl<'a, H: Hub> Exchange<'a, H> {
             // A compressed message could not be scrubbed.
             headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
         }
+        let decision = Arc::new(self.decision.clone());
         let line = Line {
-            decision: self.decision.clone(),
+            decision: decision.clone(),
             head_bytes: target.url().as_str().len() + headers::size(&headers),
             unread: Slot::new(unread.take()),
             relay: Slot::new(None),
-            record: self.recorder(),
+            record: self.recorder(decision),
         };
         Ok(Action {
             agent: agent.clone(),
             line: Arc::new(line),
-            target,
+            target: Arc::new(target),
             headers,
             cleared,
             length,
@@ -204,8 +205,8 @@ impl<'a, H: Hub> Exchange<'a, H> {
         })
     }
 
-    fn recorder(&self) -> Recorder {
-        let (hub, request) = (self.hub.clone(), self.decision.clone());
+    fn recorder(&self, request: Arc<Decision>) -> Recorder {
+        let hub = self.hub.clone();
         Arc::new(move |veto| {
             let (hub, decision) = (hub.clone(), veto.decision(&request));
             // In a task, so that an agent cannot lose the entry by hanging up.

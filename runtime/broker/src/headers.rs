@@ -1,5 +1,7 @@
 //! Which headers stop at the broker.
 
+use std::borrow::Cow;
+
 use http::{HeaderMap, HeaderName, header};
 
 /// Marks a reply as the broker's own, and holds its code.
@@ -11,8 +13,9 @@ pub(crate) fn overrides_method(name: &HeaderName) -> bool {
 }
 
 /// Behind CGI and its heirs, `_` and `-` in a header's name are the same.
-fn as_in_cgi(name: &HeaderName) -> String {
-    name.as_str().replace('_', "-")
+fn as_in_cgi(name: &HeaderName) -> Cow<'_, str> {
+    let name = name.as_str();
+    if name.contains('_') { name.replace('_', "-").into() } else { name.into() }
 }
 
 fn is_hop_by_hop(name: &HeaderName) -> bool {
@@ -30,7 +33,7 @@ pub(crate) fn stops_at_broker(name: &HeaderName) -> bool {
     is_hop_by_hop(name)
         || read.starts_with("x-forwarded-")
         || matches!(
-            read.as_str(),
+            &*read,
             "host"
                 | "content-length"
                 | "expect"

@@ -80,6 +80,9 @@ fn normalise_escapes(segment: &str) -> Result<String, &'static str> {
 }
 
 fn check_segment(segment: &str) -> Result<(), &'static str> {
+    if !segment.contains(['%', '.']) {
+        return Ok(());
+    }
     // Lenient decoders read overlong sequences such as %C0%AE as a dot.
     percent_decode(segment.as_bytes()).decode_utf8().map_err(|_| "the path is not UTF-8")?;
     let decoded = decode_fully(segment).ok_or("the path is percent-encoded too many times")?;

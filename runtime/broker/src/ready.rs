@@ -23,7 +23,7 @@ const CHUNKED: HeaderValue = HeaderValue::from_static("chunked");
 pub struct Ready {
     pub(crate) agent: Arc<Agent>,
     pub(crate) line: Arc<Line>,
-    pub(crate) target: Target,
+    pub(crate) target: Arc<Target>,
     /// Unlike the target's, this URL and these headers hold secrets.
     pub(crate) url: Url,
     pub(crate) headers: HeaderMap,
@@ -81,7 +81,7 @@ impl Ready {
             Form::Tunnel => {
                 let upstream =
                     agent.client.connect(&target.origin.host, target.origin.port).await?;
-                line.relay.put(tunnel::relay(Some(target.origin.host), upstream, valve));
+                line.relay.put(tunnel::relay(Some(target.origin.host.clone()), upstream, valve));
                 return Ok(Response::default());
             }
         };

@@ -24,9 +24,22 @@ pub struct Rule {
     /// Whether the rule is for the names below its host instead of the host itself.
     subdomains: bool,
     path: String,
+    /// Its one spelling, which is logged with each request that it allows.
+    text: String,
 }
 
 impl Rule {
+    fn new(methods: Option<Vec<Method>>, origin: Origin, subdomains: bool, path: String) -> Self {
+        let named = methods.iter().flatten().map(Method::as_str).collect::<Vec<_>>().join(",");
+        let named = if methods.is_some() { &named } else { "*" };
+        let star = if subdomains { "*." } else { "" };
+        let text = match origin.scheme {
+            Scheme::Tcp => origin.to_string(),
+            scheme => format!("{named} {scheme}://{star}{}{path}", origin.authority()),
+        };
+        Self { methods, origin, subdomains, path, text }
+    }
+
     /// `path` must be normalised.
     pub(crate) fn allows(&self, method: &Method, origin: &Origin, path: &str) -> bool {
         self.names(method)
@@ -138,7 +151,7 @@ impl Rule {
             if crate::exchange::is_local(&origin) {
                 return Err("that name is the hub's own".into());
             }
-            return Ok(Self { methods: None, origin, subdomains: false, path: String::new() });
+            return Ok(Self::new(None, origin, false, String::new()));
         }
         let [methods, url] = words.as_slice() else {
             return Err("write the methods, a space and a URL, as in \
@@ -166,7 +179,7 @@ impl Rule {
         if parent.is_some() && !matches!(origin.host, Host::Domain(_)) {
             return Err("*. cannot stand before an IP address".into());
         }
-        Ok(Self { methods, origin, subdomains: parent.is_some(), path: parse_path(path)? })
+        Ok(Self::new(methods, origin, parent.is_some(), parse_path(path)?))
     }
 }
 
@@ -238,21 +251,7 @@ impl FromStr for Rule {
 
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.is_tunnel() {
-            return self.origin.fmt(f);
-        }
-        let methods = match &self.methods {
-            None => "*".to_owned(),
-            Some(methods) => methods.iter().map(Method::as_str).collect::<Vec<_>>().join(","),
-        };
-        let star = if self.subdomains { "*." } else { "" };
-        write!(
-            f,
-            "{methods} {}://{star}{}{}",
-            self.origin.scheme,
-            self.origin.authority(),
-            self.path
-        )
+        f.write_str(&self.text)
     }
 }
 
@@ -266,7 +265,7 @@ impl TryFrom<String> for Rule {
 
 impl From<Rule> for String {
     fn from(rule: Rule) -> Self {
-        rule.to_string()
+        rule.text
     }
 }
 

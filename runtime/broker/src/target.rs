@@ -26,6 +26,8 @@ pub struct Target {
     methods: Vec<Method>,
     pub(crate) origin: Origin,
     pub(crate) url: Url,
+    /// The origin, as it is written.
+    place: String,
     form: Form,
 }
 
@@ -50,7 +52,8 @@ impl Target {
 
     pub(crate) fn of(origin: Origin, request: &Parts) -> Result<Self, Veto> {
         let method = parse_method(request.method.as_str()).map_err(Veto::unsupported)?;
-        let url = destination::url(&origin, &request.uri)?;
+        let place = origin.to_string();
+        let url = destination::url(&place, &request.uri)?;
         let mut methods = vec![method.clone()];
         for (_, value) in request.headers.iter().filter(|(name, _)| headers::overrides_method(name))
         {
@@ -75,13 +78,14 @@ impl Target {
                 return Err(Veto::unsupported("only a WebSocket's handshake may switch protocols"));
             }
         };
-        Ok(Self { method, methods, origin, url, form })
+        Ok(Self { method, methods, origin, url, place, form })
     }
 
     pub(crate) fn tunnel(origin: Origin) -> Result<Self, Veto> {
-        let url = Url::parse(&origin.to_string()).map_err(|e| Veto::malformed(e.to_string()))?;
+        let place = origin.to_string();
+        let url = Url::parse(&place).map_err(|e| Veto::malformed(e.to_string()))?;
         let method = Method::CONNECT;
-        Ok(Self { methods: vec![method.clone()], method, origin, url, form: Form::Tunnel })
+        Ok(Self { methods: vec![method.clone()], method, origin, url, place, form: Form::Tunnel })
     }
 
     /// The method that is sent: `CONNECT` for a tunnel.
@@ -96,12 +100,12 @@ impl Target {
 
     /// Scheme and host, with the port unless it is the scheme's default.
     pub fn origin(&self) -> String {
-        self.origin.to_string()
+        self.place.clone()
     }
 
     /// The URL without its query.
     pub fn logged_url(&self) -> String {
-        format!("{}{}", self.origin, self.url.path())
+        [&self.place, self.url.path()].concat()
     }
 
     /// What the request opens.

@@ -82,7 +82,8 @@ impl Drop for Counter {
 
 impl Hub for TestHub {
     async fn govern(self: &Arc<Self>, mut action: Action) -> Result<Response<Body>, Veto> {
-        *self.seen.lock().unwrap() = Some((action.target().clone(), action.headers().clone()));
+        *self.seen.lock().unwrap() =
+            Some((Target::clone(action.target()), action.headers().clone()));
         if self.vetoes.load(SeqCst) {
             return Err(Veto::new("frozen", format!("{} is frozen", action.target().url().path())));
         }
