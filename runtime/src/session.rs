@@ -7,9 +7,8 @@ use std::time::Duration;
 use lazaret_guest_protocol::mux::{self, Opener, Stream};
 use lazaret_guest_protocol::{self as protocol, Failure, Purpose, Setup, VERSION, frame};
 use tokio::io::{AsyncRead, AsyncWriteExt};
-use tokio::task::JoinHandle;
 
-use crate::driver::Driver;
+use crate::driver::{Driver, Running};
 use crate::egress::Gate;
 use crate::outcome::printable;
 use crate::tier::{Launched, Launcher, Machine};
@@ -41,7 +40,7 @@ pub(crate) struct Session {
     pub(crate) opener: Opener,
     pub(crate) meter: Arc<Meter>,
     pub(crate) machine: Arc<dyn Machine>,
-    driver: JoinHandle<()>,
+    driver: Running,
 }
 
 impl Session {
@@ -83,7 +82,7 @@ impl Session {
 
     /// Lets go of the channel, and of every stream on it.
     pub(crate) fn hang_up(&self) {
-        self.driver.abort();
+        self.driver.stop();
     }
 
     pub(crate) fn go_on(&mut self, channel: Box<dyn ByteStream>) {
@@ -160,12 +159,12 @@ impl Drop for Session {
     }
 }
 
-fn multiplex(channel: Box<dyn ByteStream>, gate: Arc<Gate>) -> (Opener, JoinHandle<()>) {
+fn multiplex(channel: Box<dyn ByteStream>, gate: Arc<Gate>) -> (Opener, Running) {
     let driver = Driver::default();
     let own = driver.clone();
     let admit = move |stream| gate.admit(stream, own.clone());
     let (opener, moving) = mux::start(channel, mux::Mode::Client, admit);
-    (opener, tokio::spawn(driver.task(moving)))
+    (opener, driver.spawn(moving))
 }
 
 fn lost(machine: &dyn Machine, error: &io::Error) -> Error {
