@@ -17,7 +17,8 @@ pub(crate) fn read(path: &Path) -> Result<String> {
     decode(bytes).ok_or_else(|| Refusal::file(path, "it is not Unicode text; save it as UTF-8"))
 }
 
-fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
+/// Reads a file that a user has named, of 512 MiB at most.
+pub(crate) fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
     let fits = |size| match size <= LARGEST_FILE {
         true => Ok(size as usize),
         false => Err(io::Error::other("it is larger than 512 MiB")),

@@ -46,7 +46,7 @@ pub(super) enum Collateral {
 /// Each file's name, and its content in base64.
 fn packed(paths: &[PathBuf]) -> Result<String> {
     let pack = |path: &PathBuf| {
-        let content = std::fs::read(path).map_err(|error| Refusal::file(path, error))?;
+        let content = crate::text::read_bytes(path).map_err(|error| Refusal::file(path, error))?;
         Ok(json!([path.to_string_lossy(), STANDARD.encode(content)]))
     };
     paths.iter().map(pack).collect::<Result<Value>>().map(|files| files.to_string())

@@ -57,7 +57,9 @@ impl TaskArgs {
         let mut parts: Vec<_> =
             text.map(Part::text).into_iter().chain(data.map(Part::data)).collect();
         for path in &self.files {
-            let part = Part::raw(std::fs::read(path).map_err(|error| Refusal::file(path, error))?);
+            let part = Part::raw(
+                crate::text::read_bytes(path).map_err(|error| Refusal::file(path, error))?,
+            );
             let media_type = mime_guess::from_path(path).first_or_octet_stream();
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             parts.push(part.with_filename(name).with_media_type(media_type.as_ref()));

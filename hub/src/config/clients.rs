@@ -46,7 +46,7 @@ impl Config {
             let mistake = |cause: String| {
                 self.source.mistake(&["ca_files"], format!("{}: {cause}", path.display()))
             };
-            let pem = std::fs::read(&path).map_err(|error| mistake(error.to_string()))?;
+            let pem = crate::text::read_bytes(&path).map_err(|error| mistake(error.to_string()))?;
             builder = builder.add_roots(&pem).map_err(|error| mistake(error.to_string()))?;
         }
         Ok(builder.build())

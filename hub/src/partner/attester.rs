@@ -39,7 +39,9 @@ pub(crate) struct Attester {
 impl Attester {
     /// `collateral` names files to send beside whatever the platform itself offers.
     pub(crate) fn new(platform: Platform, collateral: &[PathBuf]) -> Result<Self> {
-        let read = |path: &PathBuf| std::fs::read(path).map_err(|error| Refusal::file(path, error));
+        let read = |path: &PathBuf| {
+            crate::text::read_bytes(path).map_err(|error| Refusal::file(path, error))
+        };
         Ok(Self { platform, collateral: collateral.iter().map(read).collect::<Result<_>>()? })
     }
 

@@ -108,7 +108,7 @@ impl Authority {
 
         let (mut lists, mut revoked) = (Vec::new(), HashSet::new());
         if let Some(path) = provider.crl.as_ref().map(|path| config.resolve(path)) {
-            let bytes = std::fs::read(&path)
+            let bytes = crate::text::read_bytes(&path)
                 .map_err(|e| mistake("crl", &Refusal::file(&path, e).message))?;
             let unreadable = || mistake("crl", "the file must hold CRLs in PEM, or one in DER");
             lists = match text::decode(bytes.clone()).filter(|text| text.contains("-----BEGIN")) {

@@ -106,6 +106,9 @@ def test_a_flood_of_tokens_is_cut_off_for_its_caller_alone(hub):
     refused = [reply for reply in replies if "access_token" not in reply.json()]
     assert [refusal(reply) for reply in refused] == [(429, "too_many_tokens")] * 10
     assert all(1 < int(reply.headers["retry-after"]) <= 61 for reply in refused)
+    by_form = flooder.changed({"content-type": "application/x-www-form-urlencoded"})
+    refused = by_form.post("/token", b"grant_type=client_credentials")
+    assert (refused.status_code, refused.json()["error"]) == (429, "temporarily_unavailable")
     assert flooder.rpc("echo", "ListTasks").status_code == 200 and hub.admit("echo").token()
 
 
@@ -125,3 +128,9 @@ def test_an_enormous_configuration_is_not_read(new_hub):
     hub = new_hub()
     os.truncate(hub.folder / "lazaret.toml", 1 << 30)
     assert "larger than 512 MiB" in hub.cli("config", "check", status=2).stderr
+
+
+def test_an_enormous_bundle_of_certificates_is_not_read(new_hub):
+    hub = new_hub('ca_files = ["roots.pem"]')
+    os.truncate(hub.write("roots.pem", ""), 1 << 30)
+    assert "larger than 512 MiB" in hub.cli("serve", status=2).stderr
