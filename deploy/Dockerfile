@@ -9,8 +9,8 @@ WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/src/target \
-    cargo build --locked --release --package lazaret \
-    && cp target/release/lazaret /usr/local/bin/lazaret
+    cargo build --locked --profile dist --package lazaret \
+    && cp target/dist/lazaret /usr/local/bin/lazaret
 
 FROM ${BASE} AS base
 # An agent with no image of its own sees this /usr, so name here what such agents need.
