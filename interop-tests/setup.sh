@@ -3,7 +3,10 @@
 # Source it from the root of the checkout.
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/lazaret
+# shellcheck disable=SC2034 # For those that source this.
 target=${CARGO_TARGET_DIR:-$PWD/target}
+# shellcheck source=interop-tests/builds.sh
+source interop-tests/builds.sh
 mkdir -p "$cache"
 export PYTHONDONTWRITEBYTECODE=1 RUFF_CACHE_DIR=$cache/ruff MYPY_CACHE_DIR=$cache/mypy
 
@@ -68,12 +71,6 @@ node_packages() {
     cmp -s interop-tests/package-lock.json interop-tests/node_modules/.installed && return
     npm ci --prefix interop-tests --no-audit --no-fund --ignore-scripts --loglevel=error
     cp interop-tests/package-lock.json interop-tests/node_modules/.installed
-}
-
-# use_binary PROFILE builds the hub and tells the harness where it is.
-use_binary() {
-    cargo build --locked --package lazaret --profile "$1"
-    export LAZARET=$target/${1/#dev/debug}/lazaret
 }
 
 system_packages cc:build-essential curl:curl
