@@ -12,9 +12,10 @@ from google.rpc import error_details_pb2, status_pb2
 from harness import puppet
 from harness.bindings import SERVICE
 from harness.console import NO_AUTHORITIES, on_socket
+from harness.delegating import delegator, receipt
 from harness.governed import TOOLS, Api, now, pointed_at, run, shell
 from harness.images import layer
-from harness.partner import Caller, envelope, message, output, presenting, refusal, state
+from harness.partner import HTTP, Caller, envelope, message, output, presenting, refusal, state
 from harness.stored import sql
 from harness.submitting import MANIFEST, PROFILES, Owner
 from harness.website import Member, attempt
@@ -34,7 +35,7 @@ def hub(capped, api):
     hub = capped(pointed_at(api, 'submissions = { quota = "10kB", names = 1 }'))
     writer = shell("writer", PATIENT).replace("API/", f"{api.url}/").replace('"API"', f'"{api.url}"')
     asker = puppet.sandboxed("asker", 'sandbox_per = "caller"')
-    hub.configure(hub.config + PROFILES + writer + asker)
+    hub.configure(hub.config + PROFILES + writer + asker + delegator("parent", "asker", more=PATIENT))
     hub.cli("reload")
     return hub
 
@@ -137,3 +138,23 @@ def test_a_task_makes_10_000_writes_and_can_then_only_read(hub, api):
     assert output(task).split() == ["10000", "200", "1", "403", "too_many_writes", "200"]
     assert len(api.sent()) == 10_000
     assert output(run(alice, "writer", "try /next -d 1")) == "200 \n" and hub.serves()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_a_tree_with_too_many_entries_has_no_receipt(hub):
+    def tree(children, turns):
+        """Each turn has two entries at least: the parent's call, and the child's admission."""
+        script = f"""
+for _ in range({children}):
+    task = send("asker", "", **{ASK})["id"]
+    for _ in range({turns - 2}):
+        assert send("asker", "", taskId=task, **{ASK})["id"] == task
+    send("asker", "", taskId=task)
+"""
+        return completed(alice, "parent", script)
+
+    alice = hub.admit("parent", "asker")
+    path = tree(32, 256)["metadata"]["urn:lazaret:provenance:v1"]["receipt"].removeprefix(hub.url)
+    assert refusal(HTTP.send(alice.request(path, method="GET"))) == (413, "receipt_too_large")
+    assert len(receipt(alice, tree(2, 3))["calls"]) == 2 and hub.serves()
