@@ -138,7 +138,8 @@ def test_a_token_is_checked_by_its_clouds_keys_and_marked_as_trusting_it(new_hub
         assert refusal(exchange(old, "old", "maa", iss=vendors.url).submit()) == (403, "platform_not_allowed")
         assert len(vendors.seen) == 1
         serve(new, "new")
-        eventually(lambda: exchange(new, "new").submit().is_success)
+        # Slowly, since each try takes one of the caller's 600 nonces a minute.
+        eventually(lambda: exchange(new, "new").submit().is_success or time.sleep(0.5))
 
 
 def test_a_grace_period_bounds_the_token_and_the_operator_is_warned(new_hub):
