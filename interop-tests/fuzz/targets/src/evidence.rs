@@ -3,9 +3,6 @@
 use std::sync::LazyLock;
 
 use aws_lc_rs::digest::{SHA256, SHA384, digest};
-use aws_lc_rs::rand::SystemRandom;
-use aws_lc_rs::rsa::KeySize;
-use aws_lc_rs::signature::{KeyPair, RSA_PKCS1_SHA256, RsaKeyPair};
 use lazaret_attestation::cloud::open_vtpm;
 use lazaret_attestation::{
     Binding, Claims, Evidence, Kind, NamedBytes, Policy, Role, appraise, inspect,
@@ -14,7 +11,7 @@ use lazaret_attester::Vtpm;
 use lazaret_attester::simulated::{Platform, SNP_MEASUREMENT, TDX_MRTD, TDX_RTMRS};
 use serde_json::json;
 
-use crate::{NOW, Parser, Seeds, after, base64url, texts};
+use crate::{NOW, Parser, Seeds, after, rsa_modulus, rsa_signature, texts, words};
 
 pub(crate) const PARSERS: &[Parser] = &[
     (|| texts(GOOD.iter().map(|(evidence, _)| json!(evidence))), envelope),
@@ -103,7 +100,6 @@ fn signed_report(input: &[u8]) -> Option<()> {
 
 /// One event for each of the first three registers.
 fn event_log() -> Vec<u8> {
-    let words = |words: &[u32]| words.iter().flat_map(|it| it.to_le_bytes()).collect::<Vec<_>>();
     let mut log = [words(&[1, 3, 0, 0, 0, 0, 0, 33]), b"Spec ID Event03\0".into()].concat();
     log.extend([words(&[0, 0x0200_0200, 1, 48 << 16 | 0x0c]), vec![0]].concat());
     for index in 1..=3 {
@@ -129,8 +125,6 @@ fn replayed(input: &[u8]) -> Option<()> {
 }
 
 const PCRS: [u8; 24 * 32] = [5; 24 * 32];
-static TPM: LazyLock<RsaKeyPair> =
-    LazyLock::new(|| RsaKeyPair::generate(KeySize::Rsa2048).unwrap());
 
 /// A paravisor's report from its runtime data on. `@` stands for the TPM's key, which is made anew
 /// for each run.
@@ -152,13 +146,11 @@ fn tpm_quote() -> Vec<u8> {
 
 fn opened(runtime_data: &[u8], quote: &[u8]) -> Option<()> {
     let (fields, claims) = runtime_data.split_at_checked(20)?;
-    let claims =
-        crate::text(claims)?.replace('@', &base64url(&TPM.public_key().as_ref()[9..][..256]));
+    let claims = crate::text(claims)?.replace('@', &rsa_modulus());
     let mut report = [b"HCLA", &[0; 1212][..], fields, claims.as_bytes()].concat();
     let hash = lazaret_attester::HclReport::read(&report)?.claims_hash();
     report[32 + 0x50..][..64].copy_from_slice(&hash);
-    let mut signature = vec![0; 256];
-    TPM.sign(&RSA_PKCS1_SHA256, &SystemRandom::new(), quote, &mut signature).unwrap();
+    let signature = rsa_signature(quote);
     let vtpm = Vtpm { quote: quote.into(), signature, pcrs: PCRS.into(), td_quote: Vec::new() };
     let (_, claims) = open_vtpm(&Evidence::new(Kind::AzureSnp, report).with_vtpm(vtpm)).ok()?;
     assert!(claims.report_data.0 == [0; 64] && claims.pcrs.iter().all(|pcr| pcr.0 == [5; 32]));

@@ -4,30 +4,44 @@
 //! signature would stop every mutation, one parser takes the input as it is, and another has it
 //! signed first.
 
+// The files that are included from the hub bring unit tests, which are the hub's to run.
+#![cfg(not(test))]
 #![forbid(unsafe_code)]
 #![allow(clippy::unwrap_used, clippy::indexing_slicing, reason = "a panic is how a check fails")]
 
 mod agent_cards;
+mod cloud_tokens;
 mod credentials;
 mod dids;
 mod egress_rules;
 mod evidence;
 mod gpu_evidence;
 mod guest_messages;
+mod hub;
+mod hub_bodies;
+mod images;
 mod json;
+mod kernels;
 mod log_bundles;
+mod measurements;
+mod model_calls;
 mod names;
 mod request_signatures;
 mod tokens;
+mod unpacking;
 mod websockets;
 
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
 use std::sync::LazyLock;
 
+use aws_lc_rs::rand::SystemRandom;
+use aws_lc_rs::rsa::KeySize;
+use aws_lc_rs::signature::{KeyPair, RSA_PKCS1_SHA256, RsaKeyPair};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use chrono::{DateTime, Utc};
+use hub::{config, refusal, tasks, text};
 use lazaret_identity::SigningKey;
 use serde_json::Value;
 
@@ -36,17 +50,23 @@ use serde_json::Value;
 type Parser = (fn() -> Seeds, fn(&[u8]) -> Option<()>);
 type Seeds = Vec<Vec<u8>>;
 
-const TARGETS: [(&str, &[Parser]); 14] = [
+const TARGETS: [(&str, &[Parser]); 20] = [
     ("agent_cards", agent_cards::PARSERS),
+    ("cloud_tokens", cloud_tokens::PARSERS),
     ("credentials", credentials::PARSERS),
     ("dids", dids::PARSERS),
     ("egress_rules", egress_rules::PARSERS),
     ("evidence", evidence::PARSERS),
     ("gpu_evidence", gpu_evidence::PARSERS),
     ("guest_messages", guest_messages::PARSERS),
+    ("hub_bodies", hub_bodies::PARSERS),
+    ("images", images::PARSERS),
     ("json", json::PARSERS),
+    ("kernels", kernels::PARSERS),
     ("linked_data", json::LINKED_DATA),
     ("log_bundles", log_bundles::PARSERS),
+    ("measurements", measurements::PARSERS),
+    ("model_calls", model_calls::PARSERS),
     ("names", names::PARSERS),
     ("request_signatures", request_signatures::PARSERS),
     ("tokens", tokens::PARSERS),
@@ -106,6 +126,23 @@ fn key(number: usize) -> &'static SigningKey {
     static KEYS: LazyLock<[SigningKey; 4]> =
         LazyLock::new(|| [0, 1, 2, 3].map(|seed| SigningKey::from_seed(&[seed; 32]).unwrap()));
     &KEYS[number]
+}
+
+static RSA: LazyLock<RsaKeyPair> =
+    LazyLock::new(|| RsaKeyPair::generate(KeySize::Rsa2048).unwrap());
+
+fn rsa_modulus() -> String {
+    base64url(&RSA.public_key().as_ref()[9..][..256])
+}
+
+fn rsa_signature(message: &[u8]) -> Vec<u8> {
+    let mut signature = vec![0; 256];
+    RSA.sign(&RSA_PKCS1_SHA256, &SystemRandom::new(), message, &mut signature).unwrap();
+    signature
+}
+
+fn words(words: &[u32]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
 }
 
 const NOW: DateTime<Utc> = DateTime::from_timestamp(1_800_000_000, 0).unwrap();
