@@ -45,7 +45,10 @@ impl<'a> Layout<'a> {
             .collect::<Option<_>>()
             .ok_or(Error::Firmware("a section for TDX is misplaced, huge or of an unknown type"))?;
         // Bytes outside every section could change without changing a register.
-        if sections.iter().map(|section| section.contents.len()).sum::<usize>() != image.len() {
+        let mut filled: Vec<_> = sections.iter().filter(|it| !it.contents.is_empty()).collect();
+        filled.sort_by_key(|it| it.offset);
+        let after = |at, it: &Section<'_>| (it.offset == at).then(|| at + it.contents.len());
+        if filled.into_iter().try_fold(0, after) != Some(image.len()) {
             return Err(Error::Firmware("its sections for TDX do not cover it"));
         }
         Ok(Self { sections })

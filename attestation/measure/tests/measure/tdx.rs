@@ -64,3 +64,14 @@ fn what_could_never_be_reported_is_refused() {
     let swapped = Files { firmware: files.kernel.clone(), ..files };
     assert!(matches!(error(&swapped, GIB), Error::Firmware(_)));
 }
+
+#[test]
+fn sections_that_overlap_and_so_leave_bytes_out_are_refused() {
+    let Some(mut files) = Files::small(INTEL).map(Files::without_secure_boot) else { return };
+    let is_table = |head: &[u8]| head[..4] == *b"TDVF" && head[8..] == 1_u32.to_le_bytes();
+    let at = files.firmware.windows(12).rposition(is_table).unwrap() + 16;
+    let offset = u32::from_le_bytes(files.firmware[at..at + 4].try_into().unwrap());
+    files.firmware[at..at + 4].copy_from_slice(&(offset - 16).to_le_bytes());
+    let error = registers(&files.boot(), GIB, &acpi()).unwrap_err();
+    assert!(error.to_string().contains("do not cover it"), "{error}");
+}
