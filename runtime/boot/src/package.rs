@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use crate::compression::{read_whole, stream};
 use crate::error::{Error, failed};
+
+const START: &[u8; 8] = b"!<arch>\n";
 
 /// What a package holds. Modules go by their names, with `_` for `-` as in the kernel.
 #[derive(Default)]
@@ -22,19 +24,37 @@ pub(crate) struct Contents {
 
 pub(crate) fn read(path: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<Contents, Error> {
     let file = File::open(path).map_err(failed("read", path))?;
-    let mut archive = ar::Archive::new(BufReader::new(file));
-    if !matches!(archive.next_entry(), Some(Ok(first)) if first.header().identifier() == b"debian-binary")
-    {
-        return Err(Error::NotAPackage(path.to_owned()));
-    }
-    let damaged = |cause| Error::DamagedPackage { path: path.to_owned(), cause };
-    while let Some(member) = archive.next_entry() {
-        let member = member.map_err(damaged)?;
-        if member.header().identifier().starts_with(b"data.tar") {
-            return stream(member).and_then(|tar| read_data(tar, wanted)).map_err(damaged);
+    let mut file = BufReader::new(file);
+    let mut start = [0; START.len()];
+    let begins = file.read_exact(&mut start).is_ok() && start == *START;
+    let first = member(&mut file).ok().filter(|(name, _)| begins && name == b"debian-binary");
+    let (_, mut size) = first.ok_or_else(|| Error::NotAPackage(path.to_owned()))?;
+    let mut find = || loop {
+        io::copy(&mut file.by_ref().take(size.next_multiple_of(2)), &mut io::sink())?;
+        if file.fill_buf()?.is_empty() {
+            return Err(io::Error::other("it has no data.tar"));
         }
+        let name;
+        (name, size) = member(&mut file)?;
+        if name.starts_with(b"data.tar") {
+            return read_data(stream(file.by_ref().take(size))?, wanted);
+        }
+    };
+    find().map_err(|cause| Error::DamagedPackage { path: path.to_owned(), cause })
+}
+
+/// The name and size in the header of an `ar` archive's member. A package has no long names, for which
+/// the `ar` crate would allocate and index unchecked.
+fn member(file: &mut impl Read) -> io::Result<(Vec<u8>, u64)> {
+    let (mut name, mut unused, mut size, mut end) = ([0; 16], [0; 32], [0; 10], [0; 2]);
+    for field in [&mut name[..], &mut unused, &mut size, &mut end] {
+        file.read_exact(field)?;
     }
-    Err(damaged(io::Error::other("it has no data.tar")))
+    let size = str::from_utf8(&size).ok().and_then(|digits| digits.trim_end().parse().ok());
+    let size = size.filter(|_| end == *b"`\n");
+    let name = name.trim_ascii_end();
+    let name = name.strip_suffix(b"/").unwrap_or(name).to_vec();
+    Ok((name, size.ok_or_else(|| io::Error::other("a member's header is malformed"))?))
 }
 
 fn read_data(tar: impl Read, wanted: &dyn Fn(&str) -> bool) -> io::Result<Contents> {

@@ -136,6 +136,19 @@ fn a_damaged_package_never_gives_another_kernel() {
 }
 
 #[test]
+fn a_member_with_a_long_name_is_no_part_of_a_package() {
+    let home = tempdir().unwrap();
+    let (package, folder) = (home.path().join("kernel.deb"), home.path().join("kernel"));
+    let header = |name: &str| format!("{name:16}{0:<12}{0:<6}{0:<6}{0:<8}{0:<10}`\n", 0);
+    for (first, words) in
+        [("/1", "not a Debian or Ubuntu package"), ("debian-binary", "no data.tar")]
+    {
+        fs::write(&package, format!("!<arch>\n{}{}", header(first), header("/1"))).unwrap();
+        assert_refused(Kernel::prepare(&package, &folder), words);
+    }
+}
+
+#[test]
 fn ubuntus_modules_come_from_the_package_beside_it() {
     let (home, files) = (tempdir().unwrap(), files("zst", "zst"));
     let image = home.path().join(format!("linux-image-{RELEASE}_1.2_amd64.deb"));
