@@ -15,6 +15,7 @@ use crate::admission::Admission;
 use crate::agents::{Residents, Switchboard};
 use crate::appraiser::Appraiser;
 use crate::cluster::{self, Cluster};
+use crate::config::Config;
 use crate::console::Console;
 use crate::governance::Governor;
 use crate::log::witness::{Witness, keep_witnessed};
@@ -62,11 +63,12 @@ impl Hub {
         config_path: PathBuf,
         folder: Folder,
         lock: Lock,
-        most_tasks: usize,
+        to_serve: Option<&Config>,
     ) -> Result<Arc<Self>> {
         let opened = Utc::now();
-        let Whereabouts { location, objects, cluster } =
-            folder.whereabouts_to_use(&config_path).await?;
+        let storage = to_serve.map_or_else(|| Config::load_storage(&config_path), Config::storage);
+        let most_tasks = to_serve.map_or(1, |config| config.limits.tasks.get() as usize);
+        let Whereabouts { location, objects, cluster } = folder.whereabouts_to_use(storage).await?;
         crate::backup::remove_drafts(&folder);
         let keys = Arc::new(Keys::open(&folder)?);
         let vault = master::unlock(&folder, &config_path).await?;

@@ -27,8 +27,8 @@ async fn vacant(config: &Path) -> Result<(Folder, Lock, Whereabouts)> {
             format!("a hub is using {}; stop it first", folder.path().display()),
         )
     })?;
-    crate::config::Config::load_storage(&config)?;
-    let whereabouts = folder.whereabouts(&config)?;
+    let storage = crate::config::Config::load_storage(&config)?;
+    let whereabouts = folder.whereabouts(Ok(storage))?;
     Ok((folder, lock, whereabouts))
 }
 

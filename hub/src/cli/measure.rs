@@ -51,7 +51,7 @@ fn processor_time() -> Duration {
 
 impl Measure {
     pub(super) async fn run(self) -> Result<()> {
-        let Claim::Ours(hub) = claim(&self.hub.config, 1).await? else {
+        let Claim::Ours(hub) = claim(&self.hub.config, None).await? else {
             return Err(Kind::Usage.refuse("already_serving", "stop the hub first"));
         };
         let config = Config::load(&hub.config_path)?;

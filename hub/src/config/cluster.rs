@@ -130,7 +130,7 @@ impl Config {
         Self { database, objects, cluster, source, ..Self::default() }.storage()
     }
 
-    fn storage(&self) -> Result<Storage> {
+    pub(crate) fn storage(&self) -> Result<Storage> {
         let parse = |url: &Database| Server::parse(&url.0);
         let database = self.database.as_ref().map(parse).transpose();
         let database = database.map_err(|cause| self.source.mistake(&["database"], cause))?;

@@ -4,8 +4,9 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use toml::de::DeTable;
+use toml::de::{DeTable, Deserializer};
 
 use crate::refusal::{Kind, Refusal, Result};
 use crate::text;
@@ -55,9 +56,13 @@ impl Source {
     }
 
     pub(crate) fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        toml::from_str(&self.text).map_err(|error| {
+        let mistake = |error: toml::de::Error| {
             self.mistake_at(error.span().map(|span| span.start), with_nearest(error.message()))
-        })
+        };
+        let root = DeTable::parse(&self.text).map_err(mistake)?;
+        let written = || toml::Table::deserialize(Deserializer::from(root.clone()));
+        self.tables.get_or_init(|| written().unwrap_or_default());
+        T::deserialize(Deserializer::from(root)).map_err(mistake)
     }
 
     /// A mistake at a key, or at the nearest table above it that the file has.

@@ -131,14 +131,14 @@ impl<'a> Images<'a> {
         let path = self.config.source.path();
         let value = match self.secrets {
             Some(secrets) => secrets.under(self.config)?.get(name).await?,
-            None => match operator::claim(path, 1).await? {
+            None => match operator::claim(path, None).await? {
                 Claim::Ours(hub) => {
                     let value = hub.secrets.get(name).await;
                     hub.close().await.and(value)?
                 }
                 // No route gives a secret out. Reading beside a serving hub changes nothing.
                 Claim::Served(folder) => {
-                    let found = folder.whereabouts_to_use(path).await?;
+                    let found = folder.whereabouts_to_use(Config::load_storage(path)).await?;
                     let vault = master::unlock(&folder, path).await?;
                     let store = Store::open(&found.location, found.objects).await?;
                     Secrets::new(store, vault, path).get(name).await?

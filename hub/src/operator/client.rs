@@ -39,7 +39,7 @@ impl Client {
         config: &Path,
         command: impl AsyncFnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
-        let (socket, behind) = match claim(config, 1).await? {
+        let (socket, behind) = match claim(config, None).await? {
             Claim::Served(folder) => (folder.socket(SOCKET), Behind::Served { _folder: folder }),
             Claim::Ours(hub) => (
                 hub.folder.socket(OWN_SOCKET),

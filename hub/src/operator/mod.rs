@@ -45,7 +45,7 @@ pub(crate) use sessions::{Dismissal, Invitation, Link};
 pub(crate) use status::{Status, Stored, keep_history, scrape};
 pub(crate) use tasks::{Replay, Report, Timeline};
 
-use crate::config;
+use crate::config::{self, Config};
 use crate::hub::Hub;
 use crate::refusal::{Refusal, Result};
 use crate::server::Reloader;
@@ -63,13 +63,14 @@ pub(crate) enum Claim {
 }
 
 /// Takes the state folder or finds its hub, waiting while another command or a starting hub has it.
-pub(crate) async fn claim(config_path: &Path, most_tasks: usize) -> Result<Claim> {
+/// A command that will not serve has nothing `to_serve`.
+pub(crate) async fn claim(config_path: &Path, to_serve: Option<&Config>) -> Result<Claim> {
     let config_path = config::locate(config_path)?;
     let folder = Folder::beside(&config_path)?;
     let mut quiet_since = Some(Instant::now());
     loop {
         if let Some(lock) = folder.try_lock()? {
-            return Hub::open(config_path, folder, lock, most_tasks).await.map(Claim::Ours);
+            return Hub::open(config_path, folder, lock, to_serve).await.map(Claim::Ours);
         }
         if UnixStream::connect(folder.socket(SOCKET)).await.is_ok() {
             return Ok(Claim::Served(folder));

@@ -76,9 +76,10 @@ pub(crate) async fn serve(
     config_path: &Path,
     ready: impl FnOnce(&Hub, &Site, Doors),
 ) -> Result<()> {
+    // The first random bytes take 35 ms to seed, in which the file and the store can be read.
+    tokio::task::spawn_blocking(lazaret_identity::random::<1>);
     let config = Config::load(config_path)?;
-    let most_tasks = config.limits.tasks.get() as usize;
-    let Claim::Ours(hub) = operator::claim(config_path, most_tasks).await? else {
+    let Claim::Ours(hub) = operator::claim(config_path, Some(&config)).await? else {
         let message = format!("a hub is already serving {}", config_path.display());
         return Err(Kind::Failed.refuse("already_serving", message));
     };

@@ -1,12 +1,12 @@
 //! Which store a state folder goes with. A hub never starts on an empty one by mistake.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use lazaret_provenance::Hash;
 
 use super::{Folder, create_private};
-use crate::config::{ClusterConfig, Config, Storage, host_name};
+use crate::config::{ClusterConfig, Storage, host_name};
 use crate::refusal::{Kind, Refusal, Result};
 use crate::store::{Applicant, Location, Objects};
 use crate::text;
@@ -30,10 +30,9 @@ impl Folder {
     }
 
     /// As the configuration has it. A hub on SQLite opens even while that file is broken.
-    pub(crate) fn whereabouts(&self, config: &Path) -> Result<Whereabouts> {
+    pub(crate) fn whereabouts(&self, written: Result<Storage>) -> Result<Whereabouts> {
         let (was_replica, has_file) = (self.replica_file().exists(), self.database().exists());
-        let (Storage { database, objects, cluster }, is_known) = match Config::load_storage(config)
-        {
+        let (Storage { database, objects, cluster }, is_known) = match written {
             Ok(storage) => (storage, true),
             Err(_) if has_file && !was_replica => (Storage::default(), false),
             Err(refusal) => return Err(refusal),
@@ -54,8 +53,8 @@ impl Folder {
     }
 
     /// The same for a hub that is about to use it. Keys are made only for a store that is new.
-    pub(crate) async fn whereabouts_to_use(&self, config: &Path) -> Result<Whereabouts> {
-        let whereabouts = self.whereabouts(config)?;
+    pub(crate) async fn whereabouts_to_use(&self, written: Result<Storage>) -> Result<Whereabouts> {
+        let whereabouts = self.whereabouts(written)?;
         match whereabouts.location.has_data().await? {
             true => self.expect_keys(),
             false if self.database().exists() => {

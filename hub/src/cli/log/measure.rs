@@ -73,7 +73,7 @@ async fn median(most: u64, probe: impl AsyncFn(u64) -> Result<bool>) -> Result<f
 
 impl Measure {
     pub(in crate::cli) async fn run(self) -> Result<()> {
-        let Claim::Ours(hub) = claim(&self.hub.config, 1).await? else {
+        let Claim::Ours(hub) = claim(&self.hub.config, None).await? else {
             return Err(Kind::Usage.refuse("already_serving", "stop the hub first"));
         };
         let Hub { store, catalog, log, .. } = &*hub;
