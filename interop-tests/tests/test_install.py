@@ -56,7 +56,8 @@ class Machine:
         for top in "run", "sys", "home":
             (folder / top).mkdir()
             self.mounts += ["--bind", folder / top, f"/{top}"]
-        for path in BUILT_FROM:
+        # An inner one first, or its mount point would show in the outer.
+        for path in sorted(BUILT_FROM, reverse=True):
             self.mounts += ["--tmpfs", path] if path.parts[1] in ("usr", "var") and path.exists() else []
         self.mounts += ["--dev", "/dev", "--bind", "/proc", "/proc", "--perms", "1777", "--tmpfs", "/tmp"]
         (folder / "home/user").mkdir()
