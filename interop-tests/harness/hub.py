@@ -168,6 +168,10 @@ class Hub:
         path = self.folder / "stderr"
         return path.read_text() if path.exists() else ""
 
+    def once_said(self, words: str, after: int = 0) -> str:
+        """What it has said, once that has the words: no answer waits for a line to be written."""
+        return eventually(lambda: said if words in (said := self.stderr()[after:]) else "")
+
     def admit(self, *agents: str, options: tuple[str, ...] = (), again: Partner | None = None) -> Partner:
         key = again.key_file if again else self.folder / f"{os.urandom(6).hex()}.pem"
         did = again.did if again else new_key(key)

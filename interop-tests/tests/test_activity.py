@@ -145,7 +145,7 @@ def test_a_forbidden_call_fails_the_task_once_and_reaches_log_console_and_hook(g
     [alert] = before_outcome(hub, task, "alert")
     assert (alert["code"], alert["call"], alert["guest_reported"]) == ("forbidden_call", "umount2", True)
     assert "python3" in names(before_outcome(hub, task, "activity"))
-    assert any("WARN" in line and "umount2" in line for line in hub.stderr().splitlines())
+    assert any("WARN" in line and "umount2" in line for line in hub.once_said("umount2").splitlines())
 
     [told] = paged(hub)
     assert (told["event"], told["entry"], told["call"]) == ("alert", alert["hash"], "umount2")

@@ -10,7 +10,6 @@ import pytest
 
 from harness.confidential import HARDWARE, PLATFORMS, Host, qemu, table
 from harness.governed import settled
-from harness.hub import eventually
 from harness.images import Layout, agent, layer
 from harness.keeper import Sandboxes, Tier, prepared, said
 from harness.partner import cause, output, state
@@ -43,14 +42,14 @@ secrets.TOKEN = {{ secret = "s", hosts = ["{api.url}"] }}"""
         assert launch.ended.wait(60)
         return task, launch
 
-    def refuses(self, tamper):
-        """Checks that the VM gets nothing at all, and returns what the operator is told."""
+    def refuses(self, tamper, told=""):
+        """Checks that the VM gets nothing at all, and that the operator is told."""
         before = len(self.hub.stderr())
         task, launch = self.finish(self.start("echo $TOKEN", tamper))
         assert (state(task), cause(task)[0]) == ("FAILED", "sandbox_not_attested"), self.hub.stderr()
         assert launch.challenge and launch.from_hub == b""
         assert GUEST not in task["metadata"] and not self.hub.log(kind="sandbox", task=task["id"])
-        return eventually(lambda: self.hub.stderr()[before:])
+        self.hub.once_said(told, after=before)
 
     def rejects(self, tamper):
         """The same for a VM that gives evidence. Returns the reasons in the log."""
@@ -161,7 +160,7 @@ def test_a_vm_obeys_only_the_hub_that_its_launch_names(world):
         speak_with_my_key(launch)
         launch.replace(*(written(hash_of(one).digest()) for one in (key, mine)))
 
-    assert "launched for another hub's key" in world.refuses(speak_with_my_key)
+    world.refuses(speak_with_my_key, "launched for another hub's key")
     assert world.rejects(launch_for_my_key) == ["launch_identity"]
 
 
@@ -196,7 +195,7 @@ class TestOnOnePlatform:
         assert (state(task), launch.proof) == ("FAILED", b"")
 
     def test_one_changed_block_gets_nothing_and_a_later_one_stops_the_vm(self, world):
-        assert "the disk `image` is not the one that was measured" in world.refuses(corrupt)
+        world.refuses(corrupt, "the disk `image` is not the one that was measured")
 
         task = world.start("wget -qO /dev/null $API/gate; cat /unread >/dev/null; echo went on")
         while not (world.api.seen and world.api.seen[-1].path == "/gate"):

@@ -146,11 +146,11 @@ def test_a_grace_period_bounds_the_token_and_the_operator_is_warned(new_hub):
     until = moment(300)
     grace = f'tdx.accept_statuses = [{{ status = "OutOfDate", until = {until:%FT%TZ} }}]\nroots ='
     hub = new_hub(GUARDED + TRIAL.replace("roots =", grace)).start()
-    eventually(lambda: "the grace period for the TDX status OutOfDate ends" in hub.stderr())
+    hub.once_said("the grace period for the TDX status OutOfDate ends")
     exchange = Exchange(hub, hub.admit("guarded"), platform="simulated-tdx")
     [intel] = (json.loads(base64.b64decode(file)) for file in exchange.body["evidence"]["collateral"])
     lagging = json.dumps(rated(intel, -5, status="OutOfDate")).encode()
     exchange.body["evidence"]["collateral"] = [base64.b64encode(lagging).decode()]
     result = exchange.submit().json()
     assert (result["expires"], result["measured"]) == (f"{until:%FT%TZ}", "boot")
-    eventually(lambda: "was accepted, but a grace period runs" in hub.stderr())
+    hub.once_said("was accepted, but a grace period runs")

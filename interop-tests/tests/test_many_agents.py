@@ -35,7 +35,7 @@ def test_an_agent_that_waited_gets_its_pool_and_its_broker(hub):
 def test_one_that_no_longer_starts_fails_its_tasks_and_then_the_next_start(hub, tmp_path):
     (tmp_path / "sh").unlink()
     alice = hub.start().admit("a0", "last")
-    eventually(lambda: "agent `last` does not start" in hub.stderr())
+    hub.once_said("agent `last` does not start")
     code, words = cause(alice.send("last", "true"))
     assert code == "internal" and str(tmp_path) not in words
     (tmp_path / "sh").symlink_to("/usr/bin/sh")

@@ -91,7 +91,7 @@ def test_a_task_is_complete_only_once_its_artifact_can_be_stored(new_hub):
     hub = new_hub().start()
     alice, obstacle = hub.admit("shell"), hub.write(".lazaret/objects/v1", "not a folder")
     task = alice.send("shell", "seq 60000", wait=False)
-    eventually(lambda: "the object store failed" in hub.stderr())
+    hub.once_said("the object store failed")
     assert state(alice.send("shell", "true")) == "COMPLETED"
     assert state(now(alice, "shell", task)) == "WORKING"
     obstacle.unlink()

@@ -191,7 +191,7 @@ def test_metadata_of_another_issuer_is_refused_and_only_the_operator_told_why(ed
         hub = edited(f'oidc = "{issuer.url}"\n{EVERYONE}')
         response = bearer(hub.url, issuer.token(hub.url)).rpc("echo", "ListTasks")
     assert refusal(response) == UNAVAILABLE and issuer.address not in response.text
-    assert "it is for the issuer `https://other.invalid`" in hub.stderr()
+    hub.once_said("it is for the issuer `https://other.invalid`")
 
 
 def test_an_issuer_cannot_send_the_hub_to_a_private_address(edited, api):
@@ -199,7 +199,8 @@ def test_an_issuer_cannot_send_the_hub_to_a_private_address(edited, api):
         issuer.metadata["jwks_uri"] = f"{api.url}/keys"
         hub = edited(f'oidc = "{issuer.url}"\n{EVERYONE}')
         assert attempt(bearer(hub.url, issuer.token(hub.url))) == UNAVAILABLE
-    assert not api.seen and "allow_private_untrusted" in hub.stderr()
+    hub.once_said("allow_private_untrusted")
+    assert not api.seen
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,7 @@ def test_an_edit_that_forbids_a_caller_ends_its_work_and_no_other(new_hub):
     ended = next(events)["task"]["id"]
 
     hub.write("policy.cedar", "forbid(")
-    eventually(lambda: "the old configuration stays: policy.cedar, line 1" in hub.stderr())
+    hub.once_said("the old configuration stays: policy.cedar, line 1")
     hub.write(
         "policy.cedar", f'{POLICY} @id("out") forbid{ADMIT} when {{ principal.partner == "{alice.did}" }};'
     )

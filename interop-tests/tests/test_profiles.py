@@ -111,4 +111,4 @@ def test_no_process_starts_undeclared_and_an_edit_of_the_manifest_counts(new_hub
     eventually(lambda: len(hub.log(kind="config_loaded")) == 2)
     eventually(lambda: output(anyone.send("a", FORKS)) == "forked\n")
     hub.write("m.json", manifest("system.exec"))
-    eventually(lambda: "`env` grants what the manifest m.json does not declare" in hub.stderr())
+    hub.once_said("`env` grants what the manifest m.json does not declare")

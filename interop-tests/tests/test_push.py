@@ -125,7 +125,7 @@ def test_a_revoked_partner_is_told_nothing_more(hub, alice, receiver):
     send(alice, url=receiver.url)
     eventually(lambda: receiver.seen)
     hub.cli("partner", "revoke", alice.did)
-    eventually(lambda: "given up" in hub.stderr())
+    hub.once_said("given up")
     assert not any(b"artifactUpdate" in request.body for request in receiver.seen)
 
 
@@ -135,7 +135,7 @@ def test_only_the_list_for_callers_opens_a_private_address(new_hub, receiver):
     assert refusal(send(alice, url=receiver.url))[1] == "invalid_webhook"
     assert alice.result("shell", "ListTasks")["totalSize"] == 0
     send(alice, url=f"http://localhost:{receiver.port}/")
-    eventually(lambda: "private_address" in hub.stderr())
+    hub.once_said("private_address")
     assert receiver.seen == []
 
 

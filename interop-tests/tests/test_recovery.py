@@ -70,7 +70,7 @@ def test_stopping_lets_running_tasks_finish_and_takes_no_new_ones(new_hub, gated
     next(events)
     sandboxes = hub.descendants()
     hub.process.send_signal(signal.SIGTERM)
-    eventually(lambda: "stopping" in hub.stderr())
+    hub.once_said("stopping")
     assert refusal(alice.rpc("gated", "SendMessage", message=message())) == (503, "hub_stopping")
     api.open.set()
     assert state(list(events)[-1]["statusUpdate"]) == "COMPLETED"

@@ -38,7 +38,7 @@ def test_a_bad_edit_is_reported_and_the_old_configuration_stays(new_hub):
     ]:
         hub.configure(bad)
         assert hint in hub.cli("reload", status=2).stderr
-        eventually(lambda hint=hint: hint in hub.stderr())
+        hub.once_said(hint)
         assert output(alice.send("echo", "still here")) == "still here"
 
 

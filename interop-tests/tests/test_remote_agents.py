@@ -37,7 +37,7 @@ def sends(agent):
 def test_the_agent_gets_the_hubs_credential_and_never_the_callers(front, remote):
     hub, alice = front(remote.url, 'credential = { secret = "far" }')
     assert refusal(alice.rpc("far", "SendMessage", message=message())) == (503, "agent_unreachable")
-    eventually(lambda: "lazaret secret set far" in hub.stderr())
+    hub.once_said("lazaret secret set far")
     hub.cli("secret", "set", "far", stdin="s3cret")
     task = eventually(
         lambda: alice.bearer().rpc("far", "SendMessage", message=message()).json().get("result")

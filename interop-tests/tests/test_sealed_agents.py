@@ -169,7 +169,7 @@ def test_no_reply_is_believed_unless_it_is_sealed_whole_and_in_order(site, serve
         site.change = change
         task = alice.send("far", "spell abc")
         assert state(task) == "FAILED" and words in cause(task)[1] and not output(task)
-    eventually(lambda: "a sealed reply was cut short" in site.hub.stderr())
+    site.hub.once_said("a sealed reply was cut short")
 
 
 def test_the_front_passes_on_nothing_unsealed_or_replayed(site, server):

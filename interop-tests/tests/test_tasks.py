@@ -37,7 +37,7 @@ def test_a_failure_gives_the_exit_code_and_only_the_operator_sees_standard_error
     task = alice.send("shell", "printf 'se%s\\033[2J' cret >&2; exit 3")
     assert (state(task), cause(task)) == ("FAILED", ("agent_failed", "the agent exited with code 3"))
     assert "secret" not in json.dumps(task)
-    eventually(lambda: "secret" in hub.stderr())
+    hub.once_said("secret")
     assert "\x1b" not in hub.stderr()
 
 
@@ -296,7 +296,7 @@ def test_an_agent_cannot_flood_the_log_the_console_or_its_stream(new_hub):
 
     before = len(hub.stderr())
     alice.send("shell", "yes '' | head -c 1000000 >&2")
-    eventually(lambda: "left out" in hub.stderr())
+    hub.once_said("left out")
     assert len(hub.stderr()) - before < 3_000_000
     events = list(
         alice.stream(

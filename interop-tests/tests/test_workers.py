@@ -44,7 +44,7 @@ def lone(new_cluster, api):
         with ThreadPoolExecutor(1) as threads:
             starting = threads.submit(hub.start)
             if needs is not None:
-                eventually(lambda: "waiting for a worker" in hub.stderr())
+                hub.once_said("waiting for a worker")
                 cluster.join(needs)
             starting.result()
         hub.cli("secret", "set", "api", stdin=SECRET)
@@ -144,7 +144,7 @@ def test_one_key_has_one_connection(lone):
     first, copy = cluster.join(), cluster.worker()
     copy.write(".lazaret/worker.json", (first.folder / ".lazaret/worker.json").read_text())
     assert copy.start().name == first.name
-    eventually(lambda: "its connection has closed" in first.stderr())
+    first.once_said("its connection has closed")
 
 
 def test_a_revoked_worker_is_cut_off_for_good(lone, api):

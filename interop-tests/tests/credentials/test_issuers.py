@@ -207,7 +207,7 @@ def test_a_webhook_hears_nothing_once_the_issuer_has_revoked(hub, acme, member):
         )
         eventually(lambda: receiver.seen)
         acme.revoke(ada.credential_id)
-        eventually(lambda: "given up" in hub.stderr())
+        hub.once_said("given up")
 
 
 def test_a_quota_is_shared_survives_a_renewal_and_starts_again(hub, acme, member):

@@ -288,7 +288,7 @@ def test_the_receiver_gets_its_credential_and_a_batch_again_only_if_that_may_hel
             alice.send("a", "true")
         sent = {(one.path, one.headers["authorization"]) for one in direct.seen}
         assert sent == {("/v1/traces", "Bearer for-the-receiver")}
-        assert "spans are being dropped" in hub.stderr()
+        hub.once_said("spans are being dropped")
 
 
 def test_a_receiver_that_is_down_or_hangs_holds_up_no_task_and_no_stop(new_hub):

@@ -157,8 +157,8 @@ def test_a_wrong_or_missing_client_secret_signs_nobody_in(hub, url, trust, real)
     hub.cli("secret", "set", "wrong", stdin="okapi-wrong")
     for name, cause in (("wrong", "invalid_client"), ("unset", "lazaret secret set unset")):
         trust(real, "confidential", f'secret = "{name}"\n{ROLES}')
-        assert login(url, "ada")[1] == "provider_unavailable" and cause in hub.stderr()
-    assert "okapi" not in hub.stderr()
+        assert login(url, "ada")[1] == "provider_unavailable"
+        assert "okapi" not in hub.once_said(cause)
 
 
 def test_a_code_is_good_once_and_only_for_the_browser_that_asked(url, trust, real):
@@ -263,7 +263,8 @@ def test_nothing_that_the_provider_says_reaches_the_browser_or_the_terminal(hub,
     browser = Console(url)
     callback = begin(browser, forger, error="<b>\x1b[2J\nforged line").replace("code=c&", "")
     assert browser.ask("GET", callback).headers["location"] == f"{url}/#error=provider_refused"
-    assert "\x1b" not in hub.stderr() and "\nforged line" not in hub.stderr()
+    said = hub.once_said("forged line")
+    assert "\x1b" not in said and "\nforged line" not in said
 
 
 def test_metadata_cannot_send_the_hub_or_the_browser_elsewhere(url, trust, forger):
