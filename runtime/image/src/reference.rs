@@ -79,7 +79,12 @@ impl FromStr for Reference {
             _ => (DOCKER_HUB.to_owned(), named),
         };
         let (repository, tag) = rest.split_once(':').unwrap_or((rest, "latest"));
-        if repository.len() > 255 || !repository.split('/').all(is_component) {
+        let official = registry == DOCKER_HUB && !repository.contains('/');
+        let repository = format!("{}{repository}", if official { "library/" } else { "" });
+        if repository.len() > 255 {
+            return Err(wrong("a repository's whole name has at most 255 characters"));
+        }
+        if !repository.split('/').all(is_component) {
             return Err(wrong("a repository is lower-case words, joined by `/`, `.`, `_` or `-`"));
         }
         if !is_tag(tag) {
@@ -90,8 +95,6 @@ impl FromStr for Reference {
             Some(Ok(digest)) => Version::Digest(digest),
             Some(Err(_)) => return Err(wrong("a digest is `sha256:` and 64 hex digits")),
         };
-        let official = registry == DOCKER_HUB && !repository.contains('/');
-        let repository = format!("{}{repository}", if official { "library/" } else { "" });
         Ok(Self { registry, repository, version })
     }
 }
@@ -115,6 +118,14 @@ impl fmt::Display for Version {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_name_is_measured_as_it_is_printed() {
+        let longest: Reference = "a".repeat(247).parse().unwrap();
+        assert_eq!(longest.to_string().parse::<Reference>().unwrap(), longest);
+        let error = "a".repeat(248).parse::<Reference>().unwrap_err();
+        assert!(error.to_string().contains("at most 255 characters"));
+    }
 
     #[test]
     fn short_names_are_completed_as_docker_does() {
