@@ -5,8 +5,69 @@
 pub(crate) mod tasks;
 
 pub(crate) mod refusal {
-    pub(crate) type Refusal = String;
+    use std::fmt::Display;
+
+    #[derive(Debug, Clone)]
+    pub(crate) struct Refusal;
     pub(crate) type Result<T, E = Refusal> = std::result::Result<T, E>;
+
+    pub(crate) enum Kind {
+        Forbidden,
+        InvalidRequest,
+        UnknownMethod,
+    }
+
+    impl Kind {
+        pub(crate) fn refuse(self, _: &str, _: impl Display) -> Refusal {
+            Refusal
+        }
+    }
+
+    impl Display for Refusal {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("refused")
+        }
+    }
+
+    impl Refusal {
+        pub(crate) fn internal(_: impl Display) -> Self {
+            Self
+        }
+
+        pub(crate) fn invalid_params(_: impl Display) -> Self {
+            Self
+        }
+    }
+}
+
+pub(crate) mod state {
+    use std::sync::Arc;
+
+    use lazaret_identity::vouch::{Purpose, VouchedKeys};
+    use lazaret_identity::{Did, SigningKey};
+
+    /// A root, which vouches for one other key.
+    pub(crate) struct Keys {
+        pub(crate) did: Did,
+        key: Arc<SigningKey>,
+    }
+
+    impl Keys {
+        pub(crate) fn new() -> Self {
+            Self {
+                did: crate::key(0).did().clone(),
+                key: SigningKey::from_seed(&[1; 32]).unwrap().into(),
+            }
+        }
+
+        pub(crate) fn current(&self, _: Purpose) -> Arc<SigningKey> {
+            self.key.clone()
+        }
+
+        pub(crate) fn statement(&self) -> String {
+            VouchedKeys::sign(crate::key(0), &[(Purpose::Requests, self.key.did())]).unwrap()
+        }
+    }
 }
 
 pub(crate) mod text {

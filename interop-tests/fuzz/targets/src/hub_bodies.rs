@@ -13,6 +13,7 @@ use prost_types::value::Kind;
 use prost_types::{ListValue, Struct};
 use serde_json::{Value, json};
 
+use crate::refusal::Refusal;
 use crate::tasks::{OBJECT_WEIGHT, VALUE_WEIGHT};
 use crate::{Parser, Seeds, after, text, texts};
 
@@ -135,7 +136,7 @@ fn events(input: &[u8]) -> Option<()> {
     const LARGEST: usize = 64;
     let (size, body) = input.split_first()?;
     let chunks = body.chunks(usize::from(*size) + 1).map(|chunk| Ok(Bytes::from(chunk.to_vec())));
-    let read = sse::data(stream::iter(chunks.collect::<Vec<_>>()), LARGEST, |cause| cause);
+    let read = sse::data(stream::iter(chunks.collect::<Vec<_>>()), LARGEST, |_| Refusal);
     let read: Vec<_> = read.collect().now_or_never().unwrap();
     let sound: Vec<_> = read.iter().cloned().map_while(Result::ok).collect();
     assert!(sound.iter().all(|event| event.len() <= LARGEST));

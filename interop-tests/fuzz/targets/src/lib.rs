@@ -9,6 +9,7 @@
 #![forbid(unsafe_code)]
 #![allow(clippy::unwrap_used, clippy::indexing_slicing, reason = "a panic is how a check fails")]
 
+mod a2a_requests;
 mod agent_cards;
 mod cloud_tokens;
 mod credentials;
@@ -27,6 +28,7 @@ mod measurements;
 mod model_calls;
 mod names;
 mod request_signatures;
+mod seals;
 mod tokens;
 mod unpacking;
 mod websockets;
@@ -41,7 +43,7 @@ use aws_lc_rs::signature::{KeyPair, RSA_PKCS1_SHA256, RsaKeyPair};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use chrono::{DateTime, Utc};
-use hub::{config, refusal, tasks, text};
+use hub::{config, refusal, state, tasks, text};
 use lazaret_identity::SigningKey;
 use serde_json::Value;
 
@@ -50,7 +52,8 @@ use serde_json::Value;
 type Parser = (fn() -> Seeds, fn(&[u8]) -> Option<()>);
 type Seeds = Vec<Vec<u8>>;
 
-const TARGETS: [(&str, &[Parser]); 20] = [
+const TARGETS: [(&str, &[Parser]); 22] = [
+    ("a2a_requests", a2a_requests::PARSERS),
     ("agent_cards", agent_cards::PARSERS),
     ("cloud_tokens", cloud_tokens::PARSERS),
     ("credentials", credentials::PARSERS),
@@ -69,6 +72,7 @@ const TARGETS: [(&str, &[Parser]); 20] = [
     ("model_calls", model_calls::PARSERS),
     ("names", names::PARSERS),
     ("request_signatures", request_signatures::PARSERS),
+    ("seals", seals::PARSERS),
     ("tokens", tokens::PARSERS),
     ("websockets", websockets::PARSERS),
 ];

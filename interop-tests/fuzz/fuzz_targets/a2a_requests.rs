@@ -1,0 +1,2 @@
+#![no_main]
+include!("../entry.rs");
