@@ -82,7 +82,9 @@ impl Fields {
 
     pub(crate) fn headers(self) -> Result<HeaderMap> {
         let header = |(name, value): (String, String)| {
-            Ok((name.parse::<HeaderName>().map_err(invalid)?, value.try_into().map_err(invalid)?))
+            // From text, `http` takes only ASCII.
+            let value = HeaderValue::from_bytes(value.as_bytes()).map_err(invalid)?;
+            Ok((name.parse::<HeaderName>().map_err(invalid)?, value))
         };
         self.0.into_iter().map(header).collect()
     }
@@ -145,5 +147,18 @@ impl Frames {
         }
         self.next += 1;
         Ok(opened.plaintext)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_header_in_utf_8_arrives_as_it_was_sent_and_a_line_break_does_not() {
+        let value = HeaderValue::from_bytes("inline; filename=é".as_bytes()).unwrap();
+        let sent = HeaderMap::from_iter([(http::header::CONTENT_DISPOSITION, value)]);
+        assert_eq!(Fields::of(&sent).unwrap().headers().unwrap(), sent);
+        assert!(Fields([("a".into(), "b\r\nc: d".into())].into()).headers().is_err());
     }
 }
