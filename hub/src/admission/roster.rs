@@ -3,6 +3,7 @@
 //! They are held in memory, and read again from the store after each change, at any replica.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use chrono::{DateTime, SubsecRound, Utc};
 use lazaret_identity::Did;
@@ -18,11 +19,11 @@ use crate::text;
 
 #[derive(Debug)]
 pub(super) struct Roster {
-    partners: HashMap<String, Partner>,
-    issuers: HashMap<String, Partner>,
-    issued: HashMap<String, Issued>,
-    /// The id of each partner's last credential.
-    latest: HashMap<String, String>,
+    partners: HashMap<String, Arc<Partner>>,
+    issuers: HashMap<String, Arc<Partner>>,
+    issued: HashMap<String, Arc<Issued>>,
+    /// Each partner's last credential.
+    latest: HashMap<String, Arc<Issued>>,
     /// Other issuers' credentials, by issuer and id.
     revoked: HashMap<String, HashMap<String, DateTime<Utc>>>,
 }
@@ -55,7 +56,7 @@ fn revoked<T>(code: &'static str, what: impl std::fmt::Display, at: DateTime<Utc
 impl Roster {
     pub(super) async fn read(store: &Store) -> Result<Self> {
         let by_did =
-            |all: Vec<Partner>| all.into_iter().map(|one| (one.did.clone(), one)).collect();
+            |all: Vec<Arc<Partner>>| all.into_iter().map(|one| (one.did.clone(), one)).collect();
         let (issued, partners) =
             tokio::try_join!(store.credentials(None), store.partners(Role::Partner))?;
         let mut revoked = HashMap::<_, HashMap<_, _>>::new();
@@ -65,28 +66,29 @@ impl Roster {
         Ok(Self {
             partners: by_did(partners),
             issuers: by_did(store.partners(Role::Issuer).await?),
-            latest: issued.iter().map(|one| (one.partner.clone(), one.id.clone())).collect(),
+            latest: issued.iter().map(|one| (one.partner.clone(), one.clone())).collect(),
             issued: issued.into_iter().map(|one| (one.id.clone(), one)).collect(),
             revoked,
         })
     }
 
     pub(super) fn terms(&self, role: Role, did: &Did) -> Option<&Partner> {
-        match role {
-            Role::Partner => self.partners.get(did.as_str()),
-            Role::Issuer => self.issuers.get(did.as_str()),
-        }
+        let all = match role {
+            Role::Partner => &self.partners,
+            Role::Issuer => &self.issuers,
+        };
+        all.get(did.as_str()).map(Arc::as_ref)
     }
 
     /// The credential on which a partner calls when it sends none.
     pub(super) fn latest(&self, did: &Did) -> Result<Option<Link>> {
-        let issued = self.latest.get(did.as_str()).and_then(|id| self.issued.get(id));
+        let issued = self.latest.get(did.as_str()).map(Arc::as_ref);
         issued.map(Link::try_from).transpose().map_err(Refusal::internal)
     }
 
     /// The hub's record of a credential that says it is the hub's.
     pub(super) fn record(&self, link: &Link) -> Option<&Issued> {
-        self.issued.get(&link.id).filter(|issued| {
+        self.issued.get(&link.id).map(Arc::as_ref).filter(|issued| {
             issued.issuer == link.issuer.as_str() && issued.partner == link.subject.as_str()
         })
     }

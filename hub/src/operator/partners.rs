@@ -1,5 +1,7 @@
 //! The operator's routes for partners, their issuers and their credentials.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::extract::{Path, State};
 use chrono::{TimeDelta, Utc};
@@ -45,7 +47,7 @@ pub(crate) struct Standing {
     pub(crate) shares: Vec<Share>,
     /// Of each agent, in the last 30 days.
     pub(crate) usage: Vec<Usage>,
-    pub(crate) credentials: Vec<Issued>,
+    pub(crate) credentials: Vec<Arc<Issued>>,
     /// The last few, the newest first.
     pub(crate) appraisals: Vec<Appraised>,
 }
@@ -72,12 +74,12 @@ impl Door {
         &self,
         config: &Config,
         role: Role,
-        all: &[Partner],
+        all: &[Arc<Partner>],
     ) -> Result<Vec<Vec<Share>>> {
-        let counter = |one: &Partner| Some(quota_counter(role.name(), &one.did, one.quota?));
+        let counter = |one: &Arc<Partner>| Some(quota_counter(role.name(), &one.did, one.quota?));
         let names: Vec<_> = all.iter().filter_map(counter).collect();
         let counts = self.hub.store.counters_named(&names).await?;
-        let shares = |one: &Partner| {
+        let shares = |one: &Arc<Partner>| {
             let counted = counter(one).and_then(|name| counts.get(&name).copied());
             let of = |quota: crate::config::Quota| {
                 Share::of("tasks", &String::from(quota), quota.tasks.into(), counted)
@@ -107,11 +109,11 @@ impl Door {
     }
 }
 
-async fn list(role: Role, State(Door { hub, .. }): State<Door>) -> Result<Json<Vec<Partner>>> {
+async fn list(role: Role, State(Door { hub, .. }): State<Door>) -> Result<Json<Vec<Arc<Partner>>>> {
     hub.store.partners(role).await.map(Json)
 }
 
-async fn credentials(State(Door { hub, .. }): State<Door>) -> Result<Json<Vec<Issued>>> {
+async fn credentials(State(Door { hub, .. }): State<Door>) -> Result<Json<Vec<Arc<Issued>>>> {
     hub.store.credentials(None).await.map(Json)
 }
 
@@ -133,7 +135,7 @@ async fn standing(
     })?;
     let config = door.config_in_force()?;
     governor.flush().await?;
-    let shares = door.shares(&config, role, std::slice::from_ref(&terms)).await?.pop();
+    let shares = door.shares(&config, role, &[terms.clone().into()]).await?.pop();
     let usage = store.usage_since((Utc::now() - USAGE_SHOWN).date_naive(), Some(&did)).await?;
     let credentials = store.credentials(Some(&did)).await?;
     let (kind, latest) = (Some("appraisal".into()), Some(APPRAISALS_SHOWN));

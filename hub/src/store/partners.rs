@@ -1,11 +1,13 @@
 //! Partners and trusted issuers, the credentials that the hub has issued, and revocations.
 
+use std::sync::Arc;
+
 use chrono::{DateTime, Utc};
 use lazaret_provenance::Entry;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::sql::query;
+use super::sql::{self, Row, Value, query};
 use super::{Store, Topic, decode, encode};
 use crate::config::Quota;
 use crate::refusal::Result;
@@ -70,35 +72,44 @@ type Time = DateTime<Utc>;
 type Text = Option<String>;
 type PartnerRow = (String, Text, String, Text, Text, u8, Time, Time, bool, Option<Time>, String);
 
-fn partner(row: PartnerRow) -> Result<Partner> {
-    let (
-        did,
-        name,
-        agents,
-        attestation,
-        quota,
-        depth,
-        admitted,
-        expires,
-        revoked,
-        last_revoked,
-        submits,
-    ) = row;
-    let (agents, quota) = (decode(&agents)?, quota.as_deref().map(decode).transpose()?);
-    let revoked = last_revoked.filter(|_| revoked);
-    Ok(Partner {
-        did,
-        name,
-        agents,
-        attestation,
-        quota,
-        depth,
-        submits: decode(&submits)?,
-        admitted,
-        expires,
-        revoked,
-        last_revoked,
-    })
+impl Row for Partner {
+    fn read(cells: Vec<Value>) -> sql::Result<Self> {
+        let (
+            did,
+            name,
+            agents,
+            attestation,
+            quota,
+            depth,
+            admitted,
+            expires,
+            revoked,
+            last_revoked,
+            submits,
+        ) = PartnerRow::read(cells)?;
+        let (agents, quota) = (decode(&agents)?, quota.as_deref().map(decode).transpose()?);
+        let revoked = last_revoked.filter(|_| revoked);
+        Ok(Self {
+            did,
+            name,
+            agents,
+            attestation,
+            quota,
+            depth,
+            submits: decode(&submits)?,
+            admitted,
+            expires,
+            revoked,
+            last_revoked,
+        })
+    }
+}
+
+impl Row for Issued {
+    fn read(cells: Vec<Value>) -> sql::Result<Self> {
+        let (id, partner, issuer, budget, expires, revoked) = Row::read(cells)?;
+        Ok(Self { id, partner, issuer, budget, expires, revoked })
+    }
 }
 
 /// A new credential, with its text and its place in a status list.
@@ -172,18 +183,17 @@ impl Store {
         self.publish(Topic::Roster, vec![revoke], Some(entry)).await
     }
 
-    pub(crate) async fn partners(&self, role: Role) -> Result<Vec<Partner>> {
+    pub(crate) async fn partners(&self, role: Role) -> Result<Vec<Arc<Partner>>> {
         // Reading the table through and sorting here is quicker than the index and SQLite's sorter.
-        let rows =
+        let mut all: Vec<Arc<Partner>> =
             self.readers.all(query(format!("{TERMS} role || '' = ?"), (role.name(),))).await?;
-        let mut all = rows.into_iter().map(partner).collect::<Result<Vec<_>>>()?;
         all.sort_unstable_by(|a, b| (a.admitted, &a.did).cmp(&(b.admitted, &b.did)));
         Ok(all)
     }
 
     pub(crate) async fn terms(&self, role: Role, did: &str) -> Result<Option<Partner>> {
         let row = query(format!("{TERMS} role = ? AND did = ?"), (role.name(), did));
-        self.readers.first(row).await?.map(partner).transpose()
+        Ok(self.readers.first(row).await?)
     }
 
     /// The DIDs of the partners and issuers that have this name.
@@ -194,7 +204,7 @@ impl Store {
 
     /// The hub's credentials that had not expired a month ago, since a task can outlive its
     /// credential, and each partner's last. The oldest is first.
-    pub(crate) async fn credentials(&self, partner: Option<&str>) -> Result<Vec<Issued>> {
+    pub(crate) async fn credentials(&self, partner: Option<&str>) -> Result<Vec<Arc<Issued>>> {
         let mut rows = query(
             "SELECT id, partner, issuer, budget, expires_at, revoked_at FROM credentials AS it
              WHERE (expires_at > ?
@@ -205,15 +215,7 @@ impl Store {
             rows.push(" AND partner = ?", (partner,));
         }
         rows.push(" ORDER BY rowid", ());
-        let issued = |(id, partner, issuer, budget, expires, revoked)| Issued {
-            id,
-            partner,
-            issuer,
-            budget,
-            expires,
-            revoked,
-        };
-        Ok(self.readers.all(rows).await?.into_iter().map(issued).collect())
+        Ok(self.readers.all(rows).await?)
     }
 
     /// Other issuers' credentials that the operator has revoked: issuer, id and when.

@@ -1,6 +1,7 @@
 //! All that the operator needs to decide on a version.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use chrono::Utc;
 use lazaret_image::Digest;
@@ -54,7 +55,7 @@ impl Submissions {
             self.store.partners(Role::Partner),
             self.store.partners(Role::Issuer)
         )?;
-        let may_call = |terms: &&Partner| {
+        let may_call = |terms: &&Arc<Partner>| {
             terms.revoked.is_none()
                 && Utc::now() < terms.expires
                 && terms.agents.contains(&record.name)

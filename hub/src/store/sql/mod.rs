@@ -142,11 +142,13 @@ impl Db {
     }
 
     pub(super) async fn all<T: Row>(&mut self, query: Query) -> Result<Vec<T>> {
-        let rows = match self {
-            Self::Sqlite(db) => sqlite::all(db, query)?,
-            Self::Postgres(db) => db.all(query).await?,
-        };
-        rows.into_iter().map(T::read).collect()
+        let mut rows = Vec::new();
+        let mut take = |cells| T::read(cells).map(|row| rows.push(row));
+        match self {
+            Self::Sqlite(db) => sqlite::each(db, query, &mut take)?,
+            Self::Postgres(db) => db.all(query).await?.into_iter().try_for_each(take)?,
+        }
+        Ok(rows)
     }
 
     pub(super) async fn first<T: Row>(&mut self, query: Query) -> Result<Option<T>> {

@@ -48,7 +48,12 @@ pub(super) fn run(db: &Connection, query: Query) -> Result<u64> {
     Ok(prepare(db, &query)?.execute(params_from_iter(&query.arguments))? as u64)
 }
 
-pub(super) fn all(db: &Connection, query: Query) -> Result<Vec<Vec<Value>>> {
+/// Hands over one row at a time, so that many are never held in two forms.
+pub(super) fn each(
+    db: &Connection,
+    query: Query,
+    take: &mut dyn FnMut(Vec<Value>) -> Result<()>,
+) -> Result<()> {
     let mut statement = prepare(db, &query)?;
     let width = statement.column_count();
     let cell = |row: &rusqlite::Row<'_>, at| match row.get_ref(at)? {
@@ -59,5 +64,7 @@ pub(super) fn all(db: &Connection, query: Query) -> Result<Vec<Vec<Value>>> {
         ValueRef::Real(_) => Err(Error::data("a stored number is not whole")),
     };
     let row = |row: &rusqlite::Row<'_>| (0..width).map(|at| cell(row, at)).collect();
-    statement.query_and_then(params_from_iter(&query.arguments), row)?.collect()
+    statement
+        .query_and_then(params_from_iter(&query.arguments), row)?
+        .try_for_each(|cells: Result<_>| take(cells?))
 }

@@ -1,5 +1,7 @@
 //! What goes into a statement and comes out of a row. Truths and times are whole numbers.
 
+use std::sync::Arc;
+
 use chrono::{DateTime, Utc};
 use lazaret_provenance::Hash;
 
@@ -114,6 +116,12 @@ impl<T: Cell> Cell for Option<T> {
 impl<T: Cell + Send + 'static> Row for Option<T> {
     fn read(cells: Vec<Value>) -> Result<Self> {
         next(&mut cells.into_iter())
+    }
+}
+
+impl<T: Row + Sync> Row for Arc<T> {
+    fn read(cells: Vec<Value>) -> Result<Self> {
+        T::read(cells).map(Self::new)
     }
 }
 
