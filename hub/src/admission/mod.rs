@@ -268,10 +268,25 @@ fn credential_required() -> Refusal {
 /// A header that carries authority. Two of them could be read differently by a proxy and the hub.
 fn single_header<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>> {
     let mut values = headers.get_all(name).iter();
-    match (values.next().map(|value| value.to_str()), values.next()) {
+    match (values.next().map(ascii), values.next()) {
         (None, _) => Ok(None),
-        (Some(Ok(value)), None) => Ok(Some(value)),
+        (Some(Some(value)), None) => Ok(Some(value)),
         _ => Err(Kind::Unauthenticated
             .refuse("ambiguous_identity", format!("send one `{name}` header, in ASCII"))),
+    }
+}
+
+/// As `to_str`, which takes a byte at a time. No header's value holds a control character but the tab.
+fn ascii(value: &http::HeaderValue) -> Option<&str> {
+    str::from_utf8(value.as_bytes()).ok().filter(|text| text.is_ascii())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_header_is_ascii_exactly_where_http_says_so() {
+        let values =
+            (0..=u16::MAX).flat_map(|two| http::HeaderValue::from_bytes(&two.to_be_bytes()));
+        values.for_each(|value| assert_eq!(super::ascii(&value), value.to_str().ok()));
     }
 }

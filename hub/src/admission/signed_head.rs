@@ -7,6 +7,7 @@ use lazaret_identity::Document;
 use lazaret_identity::request_signature::Request;
 use serde::{Deserialize, Serialize};
 
+use super::ascii;
 use super::wire::CREDENTIAL;
 use crate::resolver::is_web;
 use crate::store::Blob;
@@ -30,18 +31,19 @@ impl SignedHead {
     /// `None` where its signatures cover something that may be a secret: a token, or a query.
     pub(super) fn of(request: Request<'_>) -> Option<String> {
         let inputs = request.headers.get_all("signature-input").iter();
-        let inputs: String = inputs.filter_map(|line| line.to_str().ok()).collect();
+        let inputs: String = inputs.filter_map(ascii).collect();
         if request.method != Method::POST || request.target.query().is_some() || inputs.is_empty() {
             return None;
         }
+        let components: Vec<_> = inputs.split('"').collect();
         let mut headers = BTreeMap::<_, Vec<_>>::new();
         for (name, value) in request.headers {
-            let is_covered = inputs.split('"').any(|component| name == component);
+            let is_covered = components.iter().any(|component| name == component);
             if is_covered && [header::AUTHORIZATION, header::COOKIE].contains(name) {
                 return None;
             }
             if is_covered || name == "signature" || name == "signature-input" {
-                let value = if name == CREDENTIAL { "" } else { value.to_str().ok()? };
+                let value = if name == CREDENTIAL { "" } else { ascii(value)? };
                 headers.entry(name.to_string()).or_default().push(value.into());
             }
         }
