@@ -82,6 +82,11 @@ impl Pool {
         }
     }
 
+    /// A fresh sandbox that is launched now, which leaves the warm ones to others.
+    pub async fn launch(&self) -> Result<Sandbox, Error> {
+        self.shelf.template.launch(None).await
+    }
+
     /// Whether [`Server::save`](crate::Server::save) keeps running programs, and not only files.
     pub fn saves_memory(&self) -> bool {
         self.shelf.template.saves_memory()

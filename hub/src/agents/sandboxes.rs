@@ -1,7 +1,7 @@
 //! Where an agent's sandboxes come from: its pool, or a save, each with a way to its broker.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -14,7 +14,7 @@ use super::deferring::{self, Later};
 use super::tools::Toolbox;
 use super::{Gateway, GuestRecord, Loader, Observer, Residents, Supply, Switchboard};
 use crate::config::{AgentConfig, Limits};
-use crate::governance::{Governor, Occupants, Rulebook, Turns};
+use crate::governance::{Governor, Mandate, Occupants, PROCESSORS, Rulebook, Turns};
 use crate::locked::Locked;
 use crate::log::{Event, Restored};
 use crate::refusal::{Kind, Refusal, Result};
@@ -24,9 +24,6 @@ use crate::telemetry::metrics;
 
 /// Long enough for a GPU that has been given up to be reset, before the next sandbox is asked.
 const GPU_PATIENCE: Duration = Duration::from_secs(3);
-/// Asking reads the cgroup's files, which is too slow to do for every agent.
-static PROCESSORS: LazyLock<usize> =
-    LazyLock::new(|| std::thread::available_parallelism().map_or(2, usize::from));
 
 #[derive(Debug)]
 pub(crate) struct Sandboxes {
@@ -46,7 +43,7 @@ pub(crate) struct Sandboxes {
     pub(crate) tools: Arc<Toolbox>,
     pub(super) switchboard: Switchboard,
     pub(super) limits: Limits,
-    pub(super) governor: Arc<Governor>,
+    pub(crate) governor: Arc<Governor>,
     pub(super) rulebook: Rulebook,
     pub(crate) residents: Arc<Residents>,
     /// For launches that only take this host's processors, of which more at once would each be slower.
@@ -154,6 +151,27 @@ impl Sandboxes {
         let sandbox = self.fresh(partner).await?;
         let gateway = self.gateway(&sandbox.facts().id, observer, Occupants::default());
         Ok((sandbox, gateway))
+    }
+
+    /// The same for a task. If its partner floods the hub, the warm sandboxes are left to others.
+    pub(crate) async fn take_for(
+        &self,
+        mandate: &Mandate,
+        observer: Observer,
+    ) -> Result<(Sandbox, Arc<Gateway>)> {
+        let (floods, partner) = (&self.governor.floods, mandate.partner());
+        if self.tier == Tier::Process && floods.has(partner) {
+            self.prepared().await?;
+            if let Supply::Here(pool) = &*self.pool()? {
+                let asked = std::time::Instant::now();
+                let launched = Box::pin(floods.pace(partner, pool.launch())).await;
+                let sandbox = launched.map_err(Refusal::internal)?;
+                metrics::sandbox_launched(&self.tier.to_string(), false, asked.elapsed());
+                let gateway = self.gateway(&sandbox.facts().id, observer, Occupants::default());
+                return Ok((sandbox, gateway));
+            }
+        }
+        self.take(mandate.pass.caller().partner.as_deref(), observer).await
     }
 
     pub(super) async fn fresh(&self, partner: Option<&str>) -> Result<Sandbox> {

@@ -195,9 +195,10 @@ fn check_share(held: u32, (free, most): (usize, usize)) -> Result<()> {
 impl Governor {
     /// Refuses a flood before anything has been prepared for it. [`Self::mandate`] has the last word.
     pub(crate) fn foresee_room(&self, caller: &Caller, room: (usize, usize)) -> Result<()> {
+        let partner = caller.partner.as_deref().unwrap_or(&caller.kind);
         let [of_partners, _] = &self.books().live;
-        let held = of_partners.get(caller.partner.as_deref().unwrap_or(&caller.kind));
-        check_share(held.copied().unwrap_or(0), room)
+        let held = of_partners.get(partner).copied().unwrap_or(0);
+        check_share(held, room).inspect_err(|_| self.floods.note(partner))
     }
 
     /// A new task's mandate, unless it would pass a budget or its partner's share of the `room`.

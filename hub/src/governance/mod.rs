@@ -12,6 +12,7 @@ mod decision;
 mod denials;
 mod dispatch;
 mod family;
+mod floods;
 mod gauge;
 mod hooks;
 mod journal;
@@ -32,7 +33,7 @@ mod turns;
 mod undo;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
@@ -69,6 +70,9 @@ use crate::store::{Backlog, Committed, Intent, Store};
 /// How long usage may wait for a commit to share. A crash loses no more of it than this.
 const LAG: Duration = Duration::from_millis(250);
 const HOOKS_AT_ONCE: usize = 32;
+/// Asking reads the cgroup's files, which is too slow to do for every agent.
+pub(crate) static PROCESSORS: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(2, usize::from));
 
 #[derive(Debug)]
 pub(crate) struct Governor {
@@ -83,6 +87,7 @@ pub(crate) struct Governor {
     answered: watch::Sender<()>,
     stores: labels::Stores,
     hook_places: Arc<Turns>,
+    pub(crate) floods: floods::Floods,
     /// The commits that store what came of writes.
     settling: TaskTracker,
 }
@@ -134,6 +139,7 @@ impl Governor {
             behind: Notify::new(),
             answered: watch::Sender::new(()),
             hook_places: Turns::new(HOOKS_AT_ONCE),
+            floods: floods::Floods::new(*PROCESSORS),
             settling: TaskTracker::new(),
         });
         Ok(governor)

@@ -8,6 +8,9 @@ use tokio::sync::oneshot;
 
 use crate::locked::Locked;
 
+/// A flood that holds this many places does not get the last.
+const ENOUGH: usize = 3;
+
 #[derive(Debug)]
 pub(crate) struct Turns(Mutex<State>);
 
@@ -23,6 +26,8 @@ struct State {
 struct Share {
     holding: usize,
     last_served: u64,
+    /// As it was when it last asked.
+    is_flood: bool,
     waiting: VecDeque<oneshot::Sender<Turn>>,
 }
 
@@ -35,12 +40,18 @@ impl Turns {
     }
 
     pub(crate) async fn take(self: &Arc<Self>, partner: &str) -> Turn {
+        self.take_as(partner, false).await
+    }
+
+    /// A flood leaves a place free, for which another partner then need not wait.
+    pub(crate) async fn take_as(self: &Arc<Self>, partner: &str, is_flood: bool) -> Turn {
         let (sender, given) = oneshot::channel();
         {
             let mut state = self.lock();
-            let waiting = &mut state.partners.entry(partner.into()).or_default().waiting;
-            waiting.retain(|waiter| !waiter.is_closed());
-            waiting.push_back(sender);
+            let share = state.partners.entry(partner.into()).or_default();
+            share.is_flood = is_flood;
+            share.waiting.retain(|waiter| !waiter.is_closed());
+            share.waiting.push_back(sender);
             self.hand_out(&mut state);
         }
         match given.await {
@@ -58,7 +69,11 @@ impl Turns {
 
     fn hand_out(self: &Arc<Self>, state: &mut State) {
         while state.free > 0 {
-            let waiting = state.partners.iter_mut().filter(|(_, share)| !share.waiting.is_empty());
+            let is_last = state.free == 1;
+            let waiting = state.partners.iter_mut().filter(|(_, share)| {
+                let must_leave_it = is_last && share.is_flood && share.holding >= ENOUGH;
+                !must_leave_it && !share.waiting.is_empty()
+            });
             let next = waiting.min_by_key(|(_, share)| (share.holding, share.last_served));
             let Some((partner, share)) = next else { break };
             let Some(waiter) = share.waiting.pop_front() else { break };
@@ -106,5 +121,18 @@ mod tests {
         drop(quiet.now_or_never().unwrap());
         drop(flood.now_or_never().unwrap());
         assert!(turns.lock().partners.is_empty() && turns.lock().free == 1);
+    }
+
+    #[test]
+    fn a_flood_leaves_the_last_place_unless_there_are_very_few() {
+        for (places, taken) in [(1, 1), (3, 3), (4, 3), (32, 31)] {
+            let turns = Turns::new(places);
+            let ask = |_| turns.take_as("flood", true).now_or_never();
+            let held: Vec<_> = (0..40).filter_map(ask).collect();
+            assert_eq!(held.len(), taken);
+            assert_eq!(turns.take("quiet").now_or_never().is_some(), taken < places);
+            // It has stopped flooding.
+            assert_eq!(turns.take("flood").now_or_never().is_some(), taken < places);
+        }
     }
 }

@@ -114,8 +114,10 @@ async fn run(
     started: &mut Option<Started>,
 ) -> Result<Ending> {
     let partner = mandate.pass.caller().partner.as_deref();
-    let _turn = agent.turns.take(mandate.partner()).await;
-    let (sandbox, gateway) = mandate.getting_a_sandbox(sandboxes.take(partner, observer)).await?;
+    let is_flood = sandboxes.governor.floods.has(mandate.partner());
+    let _turn = agent.turns.take_as(mandate.partner(), is_flood).await;
+    let (sandbox, gateway) =
+        mandate.getting_a_sandbox(sandboxes.take_for(mandate, observer)).await?;
     let (facts, task) = (sandbox.facts(), &progress.trail.task);
     let _enrolled = sandboxes.residents.enrol(facts, &agent.name, task, partner);
     let killed = _enrolled.killed.clone();

@@ -8,6 +8,7 @@ from bare_http import head
 from google.protobuf import json_format
 
 from harness.bindings import SERVICE
+from harness.faults.record import within
 from harness.hub import eventually
 from harness.partner import envelope, message, output, refusal, state
 
@@ -83,6 +84,40 @@ def test_floods_of_tasks_leave_room_until_the_hub_is_full_and_then_it_recovers(c
     for caller, task in held:
         assert state(caller.result("shell", "CancelTask", id=task)) == "CANCELED"
     assert hub.serves() and output(held[0][0].send("echo", "again")) == "again"
+
+
+def test_a_flood_leaves_one_of_an_agents_places_to_others(capped):
+    few = '{ description = "Few.", command = ["sh"], concurrency = 4, limits.timeout = "10m" }'
+    hub, held = capped(f"limits.tasks = 16\nagents.few = {few}"), []
+    flooder, quiet = (hub.admit("few").bearer() for _ in range(2))
+
+    def flood():
+        asking = {"configuration": {"returnImmediately": True}}
+        while (reply := flooder.rpc("few", "SendMessage", message=message("sleep 600"), **asking)).is_success:
+            held.append(reply.json()["result"]["task"]["id"])
+        assert refusal(reply) == (429, "too_many_tasks")
+
+    def working():
+        listed = flooder.result("few", "ListTasks", status="TASK_STATE_WORKING")
+        return [task["id"] for task in listed.get("tasks", [])]
+
+    def leaves_one():
+        """One that waits is replaced just after a refusal. The place of one that works then stays free."""
+        flood()
+        flooder.result("few", "CancelTask", id=held.pop())
+        flood()
+        flooder.result("few", "CancelTask", id=eventually(working)[0])
+        # It would be next in any case, so it must come after the flood has had its chance.
+        flood()
+        task = quiet.send("few", "echo served", wait=False)
+        ended = within(5, lambda: state(quiet.result("few", "GetTask", id=task["id"])) == "COMPLETED")
+        quiet.rpc("few", "CancelTask", id=task["id"])
+        return ended
+
+    flood()
+    eventually(lambda: len(working()) >= 3)
+    eventually(leaves_one)
+    hub.stop()
 
 
 @pytest.mark.parametrize("code", ["rate_limited", "quota_exceeded"])

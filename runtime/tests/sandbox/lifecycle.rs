@@ -35,6 +35,12 @@ async fn a_pool_refills_and_serves_more_than_it_holds() {
     let pool = hub.pool(shell("echo ran"), size).await;
     eventually("the pool is full", || pool.ready() == size).await;
     let (mut ids, mut runs) = (HashSet::new(), Vec::new());
+    if !rig().is_vm() {
+        let apart = pool.launch().await.unwrap();
+        assert_eq!(pool.ready(), size);
+        ids.insert(apart.facts().id.clone());
+        runs.push(apart.run(Default::default(), std::sync::Arc::new(NoEgress)));
+    }
     for _ in 0..tasks {
         let sandbox = pool.take().await.unwrap();
         assert!(ids.insert(sandbox.facts().id.clone()));
