@@ -63,8 +63,12 @@ pub(super) fn each(
         ValueRef::Blob(bytes) => Ok(bytes.into()),
         ValueRef::Real(_) => Err(Error::data("a stored number is not whole")),
     };
-    let row = |row: &rusqlite::Row<'_>| (0..width).map(|at| cell(row, at)).collect();
-    statement
-        .query_and_then(params_from_iter(&query.arguments), row)?
-        .try_for_each(|cells: Result<_>| take(cells?))
+    let mut rows = statement.query(params_from_iter(&query.arguments))?;
+    while let Some(row) = rows.next()? {
+        // Collecting results would not know the length, and would grow each row twice.
+        let mut cells = Vec::with_capacity(width);
+        (0..width).try_for_each(|at| cell(row, at).map(|value| cells.push(value)))?;
+        take(cells)?;
+    }
+    Ok(())
 }
