@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import shutil
+import socket
 import subprocess
 
 import pytest
@@ -143,6 +144,17 @@ def test_copy_goes_both_ways_and_never_through_a_link(hub, sandbox, tmp_path):
     assert sandbox.refusal("copy", f"{name}:/tmp/nothing", back) == "sandbox_files"
     assert sandbox.refusal("copy", tree, f"{name}:/usr") == "sandbox_files"
     assert sandbox.refusal("copy", tree, back, status=2) == "invalid_copy"
+
+
+def test_a_refusal_reaches_a_client_that_reads_only_once_it_has_sent_everything(hub, sandbox):
+    name, size = sandbox.spawn("small"), 20 << 20
+    for target, code in (name, b'"too_large"'), ("0" * len(name), b'"unknown_sandbox"'):
+        head = f"PUT /v1/sandboxes/{target}/files/%2Ftmp HTTP/1.1\r\nhost: hub\r\nconnection: close\r\n"
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(str(hub.folder / ".lazaret/operator.sock"))
+            connection.sendall(f"{head}content-length: {size}\r\n\r\n".encode() + bytes(size))
+            assert code in connection.makefile("rb").read()
+    hub.cli("sandbox", "kill", name)
 
 
 def test_what_cannot_fit_is_refused_and_leaves_nothing_on_the_host(hub, sandbox, tmp_path):

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
-use axum::middleware::{from_fn_with_state, map_response};
+use axum::middleware::{from_fn, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 
 use super::route::Route;
@@ -72,11 +72,14 @@ pub(super) fn router(door: Door) -> Router {
             .route_layer(from_fn_with_state((door.clone(), right), audited::allow));
         router.route(path, handler)
     };
-    (routes().into_iter().fold(Router::new(), add))
+    let router = (routes().into_iter().fold(Router::new(), add))
         .layer(DefaultBodyLimit::max(LARGEST_BODY))
         .fallback(async || Kind::NotFound.refuse("not_found", "`lazaret openapi` lists the routes"))
-        .layer(map_response(in_the_documented_form))
-        .with_state(door)
+        .layer(map_response(in_the_documented_form));
+    match door.via {
+        Via::Socket => router.layer(from_fn(super::unread::discard)).with_state(door),
+        _ => router.with_state(door),
+    }
 }
 
 /// The router's own refusals, of a path's parameter or of a method, are plain text.

@@ -23,6 +23,7 @@ mod sessions;
 mod status;
 mod submissions;
 mod tasks;
+mod unread;
 
 use std::path::Path;
 use std::sync::Arc;
