@@ -219,7 +219,8 @@ def test_an_export_carries_collateral_to_a_hub_with_no_network(start, new_hub, v
     export = json.loads(connected.cli("collateral", "export").stdout)
 
     last = export["items"][-1]
-    changed = base64.b64encode(base64.b64decode(last["file"])[:-1] + b"\0").decode()
+    signed = base64.b64decode(last["file"])
+    changed = base64.b64encode(signed[:-1] + bytes([signed[-1] ^ 1])).decode()
     bad = isolated.write(
         "bad.json", json.dumps(export | {"items": [*export["items"], last | {"file": changed}]})
     )
