@@ -33,6 +33,9 @@ pub(super) const INSTALL: &str =
     "Install QEMU 7.2 or later (qemu-system-x86), or name it under [microvm].";
 pub(super) const SANDBOX: &str =
     "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
+/// The processors take turns on one thread. With a thread each, QEMU before 8.1 may keep running
+/// code that another has since patched, and the kernel, which patches itself at boot, then panics.
+pub(super) const EMULATOR: &str = "tcg,thread=single,tb-size=64";
 /// Is there if a saved machine waits for its next channel on its second port.
 const SECOND_PORT: &str = "second-port";
 const LOOK: Duration = Duration::from_millis(2);
@@ -90,11 +93,9 @@ impl Qemu {
     fn arguments(&self, blueprint: &Blueprint, memory: &str, restoring: bool) -> Vec<String> {
         let (accelerator, cpu, clock) = match self.emulation {
             // Emulated timers are too uneven for the kernel to measure its clock's rate by.
-            true => (
-                "tcg,tb-size=64",
-                "max,la57=off",
-                format!("tsc=reliable tsc_early_khz={}", clock_rate()),
-            ),
+            true => {
+                (EMULATOR, "max,la57=off", format!("tsc=reliable tsc_early_khz={}", clock_rate()))
+            }
             false => ("kvm", "host", String::new()),
         };
         let size = blueprint.memory;

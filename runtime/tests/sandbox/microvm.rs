@@ -80,6 +80,34 @@ async fn the_hypervisor_is_confined_and_the_machine_has_only_what_it_was_given()
 }
 
 #[tokio::test]
+async fn the_kernel_can_patch_code_that_another_processor_is_running() {
+    if is_no_machine() {
+        return;
+    }
+    // The kernel rewrites its packet path whenever the last socket stops, or the first starts, to
+    // ask for timestamps. It does the like at each boot.
+    let script = "
+import os, socket, time
+SO_TIMESTAMP = 29
+if os.fork() == 0:
+    os.sched_setaffinity(0, {1})
+    busy = socket.socket(type=socket.SOCK_DGRAM)
+    busy.bind(('127.0.0.1', 0))
+    busy.connect(busy.getsockname())
+    while True: busy.send(b'x'); busy.recv(1)
+os.sched_setaffinity(0, {0})
+for _ in range(300):
+    with socket.socket(type=socket.SOCK_DGRAM) as asking:
+        asking.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMP, 1)
+        time.sleep(0.002)
+    time.sleep(0.002)
+print('alive')";
+    let mut spec = python(script);
+    spec.limits.cpus = Some(2);
+    assert_eq!(run(spec).await.success(), "alive");
+}
+
+#[tokio::test]
 async fn a_snapshot_is_kept_until_something_that_it_depends_on_changes() {
     if is_no_machine() {
         return;

@@ -8,7 +8,7 @@ use lazaret_gate::{Platform, PublicKey, SIMULATED_DEBUG, SIMULATED_HOST_DATA};
 use lazaret_vfio::Address;
 
 use crate::Confidential;
-use crate::microvm::qemu::SANDBOX;
+use crate::microvm::qemu::{EMULATOR, SANDBOX};
 
 /// SMT is allowed, and bit 17 must be one. Debugging and migration are not.
 const SNP_POLICY: u32 = 0x3_0000;
@@ -110,7 +110,7 @@ impl Layout {
     fn board(&self, emulation: bool, firmware: &str, channel: &str, real: bool) -> Vec<String> {
         let Self { memory, cpus, gpus, window, tee, .. } = self;
         let (accelerator, usual, width) = match emulation {
-            true => ("tcg,tb-size=64", "max,la57=off", "phys-bits=46"),
+            true => (EMULATOR, "max,la57=off", "phys-bits=46"),
             false => ("kvm,kernel-irqchip=split", "host", "host-phys-bits=on"),
         };
         // TDX measures the ACPI tables, which must come out the same without it.
