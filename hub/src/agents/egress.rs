@@ -146,7 +146,7 @@ impl Gateway {
     }
 
     /// Logs a denial, and returns it as something that needs no further record.
-    pub(super) async fn deny(&self, denied: Denied, aim: &Aim, secrets: &[String]) -> Veto {
+    pub(super) async fn deny(&self, mut denied: Denied, aim: &Aim, secrets: &[String]) -> Veto {
         if !denied.veto.is_refusal() {
             return denied.veto;
         }
@@ -270,7 +270,7 @@ impl lazaret_broker::Hub for Gateway {
         match scene.clone().act(request, ByBroker(action, self, &scene)).await {
             Ok(reply) => Ok(reply),
             // The broker records these, with its suggestions.
-            Err(Denied { veto, found: None }) => Err(veto),
+            Err(Denied { veto, found: None, .. }) => Err(veto),
             Err(denied) => Err(self.deny(denied, &aim, &secrets).await),
         }
     }

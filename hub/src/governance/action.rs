@@ -71,7 +71,7 @@ impl Scene {
     }
 
     /// Logs a denial, unless it is the hub's own fault, and returns it as its task is told of it.
-    pub(super) async fn refuse(&self, denied: Denied, aim: &Aim) -> Refusal {
+    pub(super) async fn refuse(&self, mut denied: Denied, aim: &Aim) -> Refusal {
         if denied.veto.is_refusal()
             && let Err(unlogged) =
                 denied.log(&self.occupants, self.sandbox.as_deref(), (aim, &[])).await
@@ -170,7 +170,7 @@ impl Scene {
         let mut ledger = self.first.ledger.locked();
         match ledger.find(key, digest) {
             Finding::Repeat(row) => return Ok((row, None)),
-            finding => self.heed(finding).map_err(|veto| plan.deny(veto))?,
+            finding => self.heed(finding, plan)?,
         }
         let effect = StoredEffect {
             number: ledger.next_number(),
@@ -340,7 +340,7 @@ impl Scene {
                 governor.label_store(&self.first.trail, &aim.store(), &plan.labels).await?;
             }
         }
-        let is_over = self.first.ended.is_cancelled() || self.first.stop.initialized();
+        let is_over = self.first.ended.is_cancelled() || self.first.stop.reason().is_some();
         if is_over { Err(ended()) } else { Ok(()) }
     }
 }

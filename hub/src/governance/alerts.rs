@@ -39,7 +39,7 @@ impl Journal {
         // The agent's own tasks end with their sandbox. These were calling an MCP server in it.
         for task in tasks.iter().filter(|task| task.scope.agent != *agent) {
             let message = format!("in the sandbox of a tool that it called, {outcome}");
-            let _ = task.stop.set(Kind::Forbidden.refuse(*code, message));
+            drop(task.stop.set(Kind::Forbidden.refuse(*code, message)));
         }
         let (call, limit) = match outcome {
             Outcome::Forbidden(call) => (Some(call.as_str()), None),

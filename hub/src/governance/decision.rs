@@ -66,8 +66,21 @@ impl Plan {
         }
     }
 
+    fn obey_rules(&self, request: &Request) -> Result<(), Veto> {
+        match (&self.found.verdict, self.found.code) {
+            // The broker has found a rule among those that the sandbox started with.
+            (Verdict::Deny, "no_rule") if request.aim.target().is_some() => Err(rule_withdrawn()),
+            (Verdict::Deny, code) => Err(Veto::new(code, &self.found.reason)),
+            _ => Ok(()),
+        }
+    }
+
     pub(super) fn deny(&self, veto: Veto) -> Denied {
-        Denied { veto, found: Some(Box::new((self.found.rule.clone(), self.governed()))) }
+        Denied {
+            veto,
+            found: Some(Box::new((self.found.rule.clone(), self.governed()))),
+            ends_task: None,
+        }
     }
 }
 
@@ -84,7 +97,9 @@ impl Scene {
             if let Finding::Repeat(row) = finding {
                 return Ok(Decided::Repeat(row));
             }
-            if let Err(veto) = self.weigh(request, &mut plan, finding).await {
+            plan.obey_rules(request).map_err(|veto| plan.deny(veto))?;
+            self.heed(finding, &plan)?;
+            if let Err(veto) = self.weigh(request, &mut plan).await {
                 return Err(plan.deny(veto));
             }
             let Some((code, reason)) = plan.asks.clone() else {
@@ -196,23 +211,10 @@ impl Scene {
         self.first.ledger.locked().find(key, digest)
     }
 
-    /// Everything that can deny an action or make it ask, the cheapest first.
-    async fn weigh(
-        &self,
-        request: &Request,
-        plan: &mut Plan,
-        finding: Finding,
-    ) -> Result<(), Veto> {
+    /// Everything else that can deny an action or make it ask, the cheapest first.
+    async fn weigh(&self, request: &Request, plan: &mut Plan) -> Result<(), Veto> {
         let (config, Assessment { verdict, code, reason, effect, model, .. }) =
             (&plan.config, &plan.found);
-        match (verdict, *code) {
-            // The broker has found a rule among those that the sandbox started with.
-            (Verdict::Deny, "no_rule") if request.aim.target().is_some() => {
-                return Err(rule_withdrawn());
-            }
-            (Verdict::Deny, _) => return Err(Veto::new(*code, reason)),
-            _ => self.heed(finding)?,
-        }
         if let Some((model, target)) =
             model.as_ref().and_then(|name| config.models.get(name)).zip(request.aim.target())
         {
@@ -257,24 +259,26 @@ impl Scene {
         Ok(())
     }
 
-    pub(super) fn heed(&self, finding: Finding) -> Result<(), Veto> {
-        let conflict =
-            |code, message: String| Err(Veto::new(code, message).with_status(StatusCode::CONFLICT));
+    pub(super) fn heed(&self, finding: Finding, plan: &Plan) -> Result<(), Denied> {
+        let conflict = |code, message: String| {
+            plan.deny(Veto::new(code, message).with_status(StatusCode::CONFLICT))
+        };
         match finding {
             Finding::New | Finding::Repeat(_) => Ok(()),
-            Finding::KeyReused(number) => conflict(
+            Finding::KeyReused(number) => Err(conflict(
                 "idempotency_key_reused",
                 format!("write {number} had this key, and other content"),
-            ),
+            )),
             Finding::Departs(number) => {
                 let message = format!(
                     "an earlier attempt made write {number}, which cannot be undone, and this one does something else"
                 );
-                let _ = self.first.stop.set(Kind::Failed.refuse("ledger_departed", &message));
-                conflict("ledger_departed", message)
+                let guard = self.first.stop.set(Kind::Failed.refuse("ledger_departed", &message));
+                Err(Denied { ends_task: Some(guard), ..conflict("ledger_departed", message) })
             }
             Finding::Full => {
-                Err(Veto::new("too_many_writes", format!("a task may make {MOST_WRITES} writes")))
+                let message = format!("a task may make {MOST_WRITES} writes");
+                Err(plan.deny(Veto::new("too_many_writes", message)))
             }
         }
     }

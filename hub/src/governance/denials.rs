@@ -1,6 +1,7 @@
 //! Logs what was refused.
 
 use lazaret_broker::{Verdict, Veto};
+use tokio_util::sync::DropGuard;
 
 use super::{Aim, Occupants};
 use crate::log::{Attempt, Governed};
@@ -12,11 +13,13 @@ pub(crate) struct Denied {
     pub(crate) veto: Veto,
     /// Its rule and its class, if it got as far as those.
     pub(crate) found: Option<Box<(Option<String>, Governed)>>,
+    /// Ends the task once this has been logged, or given up.
+    pub(super) ends_task: Option<DropGuard>,
 }
 
 impl From<Veto> for Denied {
     fn from(veto: Veto) -> Self {
-        Self { veto, found: None }
+        Self { veto, found: None, ends_task: None }
     }
 }
 
@@ -37,11 +40,12 @@ pub(super) fn veto(Refusal { kind, code, message, .. }: Refusal) -> Veto {
 
 impl Denied {
     pub(crate) async fn log(
-        &self,
+        &mut self,
         occupants: &Occupants,
         sandbox: Option<&str>,
         (aim, secrets): (&Aim, &[String]),
     ) -> Result<()> {
+        let _ends_task = self.ends_task.take();
         let (rule, governed) = self.found.as_ref().map(|found| (&found.0, &found.1)).unzip();
         let attempt = Attempt {
             method: aim.method(),

@@ -96,7 +96,7 @@ impl Parent {
 
     /// Logs a refused call as one of its denials.
     pub(crate) async fn refuse(&self, agent: &str, refusal: Refusal) -> Refusal {
-        let (denied, aim) = (Denied::from(refusal.clone()), Aim::Agent(agent.into()));
+        let (mut denied, aim) = (Denied::from(refusal.clone()), Aim::Agent(agent.into()));
         if !denied.veto.is_refusal() {
             return refusal;
         }

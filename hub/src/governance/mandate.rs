@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use lazaret_policy::Caller;
-use tokio::sync::{Semaphore, SetOnce, watch};
+use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -15,6 +15,7 @@ use super::accounts::{self, Charge, Line, Measure};
 use super::breakers::Breakers;
 use super::family::Family;
 use super::ledger::Ledger;
+use super::stop::Stop;
 use super::{Governor, Parent, Rulebook, Tape};
 use crate::admission::Pass;
 use crate::config::{Budget, Config};
@@ -53,8 +54,7 @@ pub(crate) struct Mandate {
     pub(super) in_flight: Arc<Semaphore>,
     /// The approvals that it waits for.
     pub(super) held: watch::Sender<BTreeSet<String>>,
-    /// Why the hub is ending it.
-    pub(super) stop: SetOnce<Refusal>,
+    pub(super) stop: Stop,
     pub(super) ended: CancellationToken,
     /// It has taken an action or asked to, and so has left something to tidy.
     pub(super) has_acted: AtomicBool,
@@ -292,7 +292,12 @@ impl Mandate {
 
     /// Returns when something that it did has ended it.
     pub(crate) async fn stopped(&self) -> Refusal {
-        self.stop.wait().await.clone()
+        self.stop.due().await
+    }
+
+    /// The same refusal, as soon as it is known.
+    pub(crate) fn why_stopped(&self) -> Option<Refusal> {
+        self.stop.reason().cloned()
     }
 
     /// Its agent starts again from the task's message.

@@ -25,6 +25,7 @@ mod pump;
 mod replies;
 mod reporting;
 mod request;
+mod stop;
 mod subject_token;
 mod tape;
 mod tokens;

@@ -170,7 +170,7 @@ impl Tasks {
             return Some(ending);
         }
         // The agent may have ended before the hub could end it for this.
-        let ending = mandate.stopped().now_or_never().map_or(ending, Ending::from);
+        let ending = mandate.why_stopped().map_or(ending, Ending::from);
         let released = progress.release(&ending.state, ending.message.as_deref());
         Some(tokio::select! {
             biased;

@@ -148,7 +148,7 @@ impl Player {
         };
         let _ = self.difference.set(difference);
         let refusal = Kind::Failed.refuse("replay_differs", "the recording has no answer to this");
-        let _ = task.stop.set(refusal.clone());
+        drop(task.stop.set(refusal.clone()));
         Err(Veto::new(refusal.code, refusal.message).failure().into())
     }
 
