@@ -63,7 +63,11 @@ impl AsyncWrite for Socket {
             match self.reading.get_ref().write(bytes) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 written => {
-                    self.full = None;
+                    // The writer is owed a wake-up, which the descriptor would take with it. yamux
+                    // counts on one: it tries twice in a turn, and heeds only the first answer.
+                    if self.full.take().is_some() {
+                        context.waker().wake_by_ref();
+                    }
                     return Poll::Ready(written);
                 }
             }
@@ -86,9 +90,42 @@ impl AsyncWrite for Socket {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::task::{Wake, Waker};
+
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
     use super::*;
+
+    #[derive(Default)]
+    struct Woken(AtomicBool);
+
+    impl Wake for Woken {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, Ordering::SeqCst);
+        }
+    }
+
+    #[test]
+    fn a_writer_that_was_told_to_wait_is_woken_even_if_it_has_found_room_since() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+        let (_entered, (ours, mut theirs)) = (runtime.enter(), UnixStream::pair().unwrap());
+        let (mut socket, woken) = (Socket::new(ours).unwrap(), Arc::<Woken>::default());
+        let waker = Waker::from(woken.clone());
+        let mut write =
+            || Pin::new(&mut socket).poll_write(&mut Context::from_waker(&waker), &[0; 4096]);
+        let mut sent = 0;
+        while let Poll::Ready(length) = write() {
+            sent += length.unwrap();
+        }
+        assert!(!woken.0.load(Ordering::SeqCst));
+
+        theirs.read_exact(&mut vec![0; sent]).unwrap();
+        assert!(matches!(write(), Poll::Ready(Ok(4096))));
+        runtime.block_on(tokio::task::yield_now());
+        assert!(woken.0.load(Ordering::SeqCst));
+    }
 
     #[test]
     fn more_than_it_holds_crosses_both_ways_at_once_and_then_ends() {
